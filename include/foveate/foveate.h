@@ -1,0 +1,163 @@
+/* Foveate's C API: describe a problem, plan it, run the plan.
+ *
+ * Every function is thread-safe. Each struct starts with its own size and is filled by its _init
+ * function, so a program keeps working when later releases append fields.
+ */
+#ifndef FOVEATE_FOVEATE_H
+#define FOVEATE_FOVEATE_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define FOVEATE_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Enumerations are stored as int32_t, so that an unknown value is an error and not undefined. */
+
+typedef int32_t foveate_status;
+enum {
+  FOVEATE_OK = 0,
+  FOVEATE_INVALID_ARGUMENT = 1,   /* a shape, stride, value or pointer is wrong */
+  FOVEATE_INVALID_DTYPE = 2,      /* a tensor has the wrong element type */
+  FOVEATE_INVALID_INDEX_DATA = 3, /* offsets or lengths held in a tensor are wrong */
+  FOVEATE_UNSUPPORTED = 4,        /* a valid problem that no back end serves on this device */
+  FOVEATE_UNSUPPORTED_LAYOUT = 5, /* would be served with other strides or alignment */
+  FOVEATE_UNAVAILABLE = 6,        /* the driver, the compiler or the device is missing */
+  FOVEATE_DEVICE_ERROR = 7,       /* the driver or the compiler reported a failure */
+  FOVEATE_OUT_OF_MEMORY = 8,
+  FOVEATE_INTERNAL_ERROR = 9
+};
+
+typedef int32_t foveate_dtype;
+enum { FOVEATE_FLOAT32 = 1, FOVEATE_FLOAT16 = 2, FOVEATE_BFLOAT16 = 3, FOVEATE_INT32 = 4 };
+
+typedef int32_t foveate_device_type;
+enum { FOVEATE_DEVICE_CPU = 0, FOVEATE_DEVICE_CUDA = 1 };
+
+typedef int32_t foveate_direction;
+enum { FOVEATE_FORWARD = 0, FOVEATE_BACKWARD = 1 };
+
+typedef int32_t foveate_backend;
+enum { FOVEATE_BACKEND_AUTO = 0, FOVEATE_BACKEND_CPU = 1, FOVEATE_BACKEND_HOPPER = 2 };
+
+/* How tiles are handed to a GPU's blocks. The choice changes speed, never results. */
+typedef int32_t foveate_schedule;
+enum {
+  FOVEATE_SCHEDULE_AUTO = 0,
+  FOVEATE_SCHEDULE_SINGLE_TILE = 1,
+  FOVEATE_SCHEDULE_STATIC_PERSISTENT = 2,
+  FOVEATE_SCHEDULE_DYNAMIC_PERSISTENT = 3
+};
+
+enum { FOVEATE_MAX_RANK = 4, FOVEATE_WORKSPACE_ALIGNMENT = 256 };
+
+typedef struct foveate_tensor {
+  size_t struct_size;
+  void* data; /* on the problem's device; may be NULL while planning, or with no elements */
+  foveate_dtype dtype;
+  int32_t rank;
+  int64_t shape[FOVEATE_MAX_RANK];
+  int64_t strides[FOVEATE_MAX_RANK]; /* in elements */
+} foveate_tensor;
+
+/* One pass of softmax(scale * q k^T) v. A NULL tensor is absent.
+ *
+ *             dense                                packed (cu_seqlens_q and cu_seqlens_k given)
+ *   q, dq     (batch, len_q, heads, dim)           (tokens_q, heads, dim)
+ *   k, dk     (batch, len_k, kv_heads, dim)        (tokens_k, kv_heads, dim)
+ *   v, dv     (batch, len_k, kv_heads, dim_v)      (tokens_k, kv_heads, dim_v)
+ *   out, dout (batch, len_q, heads, dim_v)         (tokens_q, heads, dim_v)
+ *   lse, dlse (batch, heads, len_q), fp32          (heads, tokens_q), fp32
+ */
+typedef struct foveate_problem {
+  size_t struct_size;
+  foveate_direction direction;     /* default: forward */
+  foveate_device_type device_type; /* default: the CPU */
+  int32_t device_index;
+  int32_t threads; /* CPU threads; default 0: OpenMP's own count */
+
+  const foveate_tensor* q;
+  const foveate_tensor* k;
+  const foveate_tensor* v;
+  const foveate_tensor* out; /* written by forward, read by backward */
+  const foveate_tensor* lse; /* likewise; optional in forward. Natural log */
+
+  const foveate_tensor* dout; /* backward only */
+  const foveate_tensor* dlse; /* backward only, optional */
+  const foveate_tensor* dq;
+  const foveate_tensor* dk;
+  const foveate_tensor* dv;
+
+  const foveate_tensor* cu_seqlens_q; /* int32 (batch + 1): the row at which each sequence starts */
+  const foveate_tensor* cu_seqlens_k;
+  const foveate_tensor* seqlens_q; /* int32 (batch), optional: rows in use; the rest are padding */
+  const foveate_tensor* seqlens_k;
+
+  double scale;          /* default NaN: dim^-0.5 */
+  int64_t window_left;   /* inclusive; default -1: unbounded */
+  int64_t window_right;  /* likewise */
+  int64_t chunk;         /* a query sees only keys in its own chunk; default 0: no chunks */
+  int32_t causal;        /* causal, window and chunk align the last query with the last key */
+  int32_t deterministic; /* backward repeats bit for bit */
+
+  foveate_backend backend;   /* default: the fastest that serves the problem */
+  foveate_schedule schedule; /* default: chosen from the problem */
+} foveate_problem;
+
+typedef struct foveate_plan foveate_plan;
+
+/* The library's version, as "major.minor.patch". */
+FOVEATE_API const char* foveate_version(void);
+
+/* Why this thread's latest failed call failed. Valid until its next failure. */
+FOVEATE_API const char* foveate_last_error(void);
+
+/* Describes a contiguous tensor; change `strides` afterwards for any other layout.
+ * `struct_size` is sizeof(foveate_tensor). */
+FOVEATE_API foveate_status foveate_tensor_init(foveate_tensor* tensor, size_t struct_size,
+                                               void* data, foveate_dtype dtype, int32_t rank,
+                                               const int64_t* shape);
+
+/* Fills in the defaults. `struct_size` is sizeof(foveate_problem). */
+FOVEATE_API foveate_status foveate_problem_init(foveate_problem* problem, size_t struct_size);
+
+/* Validates a problem, chooses a back end, and compiles or loads its kernels. Data pointers are
+ * not used. Plans are cached, so asking again for the same problem is cheap. */
+FOVEATE_API foveate_status foveate_plan_create(const foveate_problem* problem, foveate_plan** plan);
+
+/* Accepts NULL. Work that the plan has queued or captured stays valid. */
+FOVEATE_API void foveate_plan_destroy(foveate_plan* plan);
+
+/* Bytes of scratch memory that a run needs, on the problem's device. Often 0. */
+FOVEATE_API size_t foveate_plan_workspace_size(const foveate_plan* plan);
+
+/* One line for people: the back end, kernels and schedule. Lives as long as the plan. */
+FOVEATE_API const char* foveate_plan_summary(const foveate_plan* plan);
+
+/* Runs `problem`, which must equal the planned one in all but its data pointers.
+ *
+ * The workspace may hold anything, is aligned to FOVEATE_WORKSPACE_ALIGNMENT bytes, and belongs to
+ * this run until it ends. `stream` is a CUstream or cudaStream_t, and NULL on the CPU. On a GPU
+ * the call only queues work, and can be captured in a CUDA graph. */
+FOVEATE_API foveate_status foveate_plan_run(const foveate_plan* plan,
+                                            const foveate_problem* problem, void* workspace,
+                                            size_t workspace_size, void* stream);
+
+/* Empties the plan cache. Plans that the caller holds stay valid. */
+FOVEATE_API void foveate_plan_cache_clear(void);
+
+/* Adds a folder in which to look for NVRTC, should the system's search path not have it. */
+FOVEATE_API foveate_status foveate_add_library_folder(const char* folder);
+
+/* A JSON report of the devices, back ends, compiler and kernel cache, with the cause of anything
+ * that is missing. Loads the driver. `*json` is valid until this thread's next call of it. */
+FOVEATE_API foveate_status foveate_system_report(const char** json);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

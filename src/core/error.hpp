@@ -1,0 +1,35 @@
+// The one exception type of the library. The C API turns it into a status and a message.
+#pragma once
+
+#include <sstream>
+#include <stdexcept>
+#include <string>
+
+#include "foveate/foveate.h"
+
+namespace foveate {
+
+class Failure : public std::runtime_error {
+ public:
+  Failure(foveate_status status, const std::string& message)
+      : std::runtime_error(message), status_(status) {}
+
+  foveate_status status() const { return status_; }
+
+ private:
+  foveate_status status_;
+};
+
+template <class... Parts>
+std::string concat(const Parts&... parts) {
+  std::ostringstream text;
+  (text << ... << parts);
+  return text.str();
+}
+
+template <class... Parts>
+[[noreturn]] void fail(foveate_status status, const Parts&... parts) {
+  throw Failure(status, concat(parts...));
+}
+
+}  // namespace foveate
