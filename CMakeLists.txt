@@ -1,0 +1,32 @@
+cmake_minimum_required(VERSION 3.24)
+project(foveate VERSION 0.1.0 LANGUAGES CXX)
+
+option(FOVEATE_PYTHON "Build the Python extension" OFF)
+option(FOVEATE_TESTS "Build the C++ tests" OFF)
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+
+# All host code. Each folder adds its own sources; the C++ tests link it to reach the internals.
+add_library(foveate_host STATIC)
+target_include_directories(foveate_host PUBLIC include src)
+target_compile_options(foveate_host PRIVATE -Wall -Wextra)
+add_subdirectory(src/core)
+add_subdirectory(src/cpu)
+add_subdirectory(src/gpu)
+add_subdirectory(src/gpu/hopper)
+
+if(FOVEATE_PYTHON)
+  add_subdirectory(python)
+endif()
+if(FOVEATE_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()
