@@ -32,4 +32,8 @@ template <class... Parts>
   throw Failure(status, concat(parts...));
 }
 
+inline void require_pointer(const void* pointer, const char* name) {
+  if (pointer == nullptr) fail(FOVEATE_INVALID_ARGUMENT, name, " must not be NULL");
+}
+
 }  // namespace foveate

@@ -1,0 +1,117 @@
+// The C boundary: every exception becomes a status and this thread's message.
+#include <exception>
+#include <new>
+#include <string>
+
+#include "core/description.hpp"
+#include "core/error.hpp"
+#include "core/plan_cache.hpp"
+#include "core/system_report.hpp"
+#include "foveate/foveate.h"
+#include "gpu/nvrtc_search.hpp"
+
+struct foveate_plan {
+  foveate::PlanCache::Entry plan;
+};
+
+namespace {
+
+// About 2 MB of plans. A plan that falls out is remade in microseconds, as its kernels stay loaded.
+constexpr std::size_t kCachedPlans = 1024;
+
+foveate::PlanCache& plan_cache() {
+  // Never destroyed: other threads may still be planning while the process exits.
+  static auto* const cache = new foveate::PlanCache(kCachedPlans, foveate::built_backends());
+  return *cache;
+}
+
+thread_local const char* last_error = "";
+
+foveate_status report(foveate_status status, const char* message) noexcept {
+  thread_local std::string storage;
+  try {
+    storage = message;
+    last_error = storage.c_str();
+  } catch (...) {
+    last_error = "out of memory while reporting an error";
+  }
+  return status;
+}
+
+template <class Action>
+foveate_status guarded(const Action& action) noexcept {
+  try {
+    action();
+    return FOVEATE_OK;
+  } catch (const foveate::Failure& failure) {
+    return report(failure.status(), failure.what());
+  } catch (const std::bad_alloc&) {
+    return report(FOVEATE_OUT_OF_MEMORY, "out of host memory");
+  } catch (const std::exception& error) {
+    return report(FOVEATE_INTERNAL_ERROR, error.what());
+  } catch (...) {
+    return report(FOVEATE_INTERNAL_ERROR, "an exception of unknown type");
+  }
+}
+
+}  // namespace
+
+const char* foveate_version() { return FOVEATE_VERSION; }
+
+const char* foveate_last_error() { return last_error; }
+
+foveate_status foveate_tensor_init(foveate_tensor* tensor, size_t struct_size, void* data,
+                                   foveate_dtype dtype, int32_t rank, const int64_t* shape) {
+  return guarded([&] { foveate::init_tensor(tensor, struct_size, data, dtype, rank, shape); });
+}
+
+foveate_status foveate_problem_init(foveate_problem* problem, size_t struct_size) {
+  return guarded([&] { foveate::init_problem(problem, struct_size); });
+}
+
+foveate_status foveate_plan_create(const foveate_problem* problem, foveate_plan** plan) {
+  return guarded([&] {
+    foveate::require_pointer(static_cast<const void*>(plan), "plan");
+    *plan = nullptr;
+    foveate::PerOperand<void*> unused_data;
+    *plan = new foveate_plan{plan_cache().get(foveate::describe(problem, unused_data))};
+  });
+}
+
+void foveate_plan_destroy(foveate_plan* plan) { delete plan; }
+
+size_t foveate_plan_workspace_size(const foveate_plan* plan) {
+  return plan == nullptr ? 0 : plan->plan->workspace_bytes();
+}
+
+const char* foveate_plan_summary(const foveate_plan* plan) {
+  return plan == nullptr ? "" : plan->plan->summary().c_str();
+}
+
+foveate_status foveate_plan_run(const foveate_plan* plan, const foveate_problem* problem,
+                                void* workspace, size_t workspace_size, void* stream) {
+  return guarded([&] {
+    foveate::require_pointer(plan, "plan");
+    plan->plan->run(problem, workspace, workspace_size, stream);
+  });
+}
+
+void foveate_plan_cache_clear() {
+  guarded([] { plan_cache().clear(); });
+}
+
+foveate_status foveate_add_library_folder(const char* folder) {
+  return guarded([&] {
+    foveate::require_pointer(folder, "folder");
+    foveate::gpu::add_library_folder(folder);
+  });
+}
+
+foveate_status foveate_system_report(const char** json) {
+  return guarded([&] {
+    foveate::require_pointer(static_cast<const void*>(json), "json");
+    thread_local std::string storage;
+    storage = foveate::system_report();
+    *json = storage.c_str();
+  });
+}

@@ -1,0 +1,251 @@
+#include "core/description.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+
+#include "core/error.hpp"
+#include "core/operands.hpp"
+
+namespace foveate {
+namespace {
+
+static_assert(std::has_unique_object_representations_v<Description>);
+
+constexpr double kDefaultScale = std::numeric_limits<double>::quiet_NaN();
+
+// A problem must reach its last required tensor. Every field after that has a default.
+constexpr std::size_t kSmallestProblem = offsetof(foveate_problem, lse);
+constexpr std::size_t kSmallestTensor = sizeof(foveate_tensor);
+// No release will have a struct this large, so a larger size was never initialised.
+constexpr std::size_t kLargestStruct = 4096;
+
+constexpr foveate_problem kDefaultProblem = [] {
+  foveate_problem problem{};
+  problem.scale = kDefaultScale;
+  problem.window_left = -1;
+  problem.window_right = -1;
+  return problem;
+}();
+
+void check_struct_size(const char* name, std::size_t size, std::size_t smallest) {
+  // Both structs are aligned as a pointer is, so any other size would end inside a field.
+  if (size < smallest || size > kLargestStruct || size % alignof(void*) != 0) {
+    fail(FOVEATE_INVALID_ARGUMENT, name, " has struct_size ", size,
+         ", but it must be the struct's sizeof, as set by its _init function");
+  }
+}
+
+// A program built for a later release may run on this one, unless it uses what that release added.
+template <class Struct>
+void check_readable(const char* name, const Struct& given, std::size_t smallest) {
+  if (given.struct_size == sizeof(Struct)) return;
+  check_struct_size(name, given.struct_size, smallest);
+  const auto* bytes = reinterpret_cast<const unsigned char*>(&given);
+  for (std::size_t at = sizeof(Struct); at < given.struct_size; ++at) {
+    if (bytes[at] != 0) {
+      fail(FOVEATE_INVALID_ARGUMENT, name, " sets a field at byte ", at, ", but Foveate ",
+           foveate_version(), " knows only its first ", sizeof(Struct),
+           " bytes; upgrade the library");
+    }
+  }
+}
+
+template <class Struct>
+void write_struct(Struct* target, std::size_t struct_size, Struct value) {
+  value.struct_size = struct_size;
+  std::memset(target, 0, struct_size);
+  std::memcpy(target, &value, std::min(struct_size, sizeof(Struct)));
+}
+
+int axes_held(std::int64_t rank) {
+  return static_cast<int>(std::clamp<std::int64_t>(rank, 0, FOVEATE_MAX_RANK));
+}
+
+void copy_tensor(const foveate_tensor& tensor, TensorDescription& copy) {
+  copy.present = 1;
+  copy.dtype = tensor.dtype;
+  copy.rank = tensor.rank;
+  for (int axis = 0; axis < FOVEATE_MAX_RANK && axis < tensor.rank; ++axis) {
+    copy.shape[axis] = tensor.shape[axis];
+    copy.strides[axis] = tensor.strides[axis];
+  }
+}
+
+std::string tuple_text(const std::int64_t* values, int count) {
+  std::string text = "(";
+  for (int i = 0; i < count; ++i) text += concat(i == 0 ? "" : ", ", values[i]);
+  return text + (count == 1 ? ",)" : ")");
+}
+
+std::string tensor_text(const TensorDescription& tensor) {
+  if (tensor.present == 0) return "absent";
+  return concat(dtype_text(tensor.dtype), " of rank ", tensor.rank, " with shape ",
+                shape_text(tensor), " and strides ", strides_text(tensor));
+}
+
+}  // namespace
+
+bool TensorDescription::empty() const {
+  return std::find(shape.begin(), shape.begin() + rank, 0) != shape.begin() + rank;
+}
+
+double Description::scale() const { return std::bit_cast<double>(scale_bits); }
+
+bool Description::operator==(const Description& other) const {
+  return std::memcmp(this, &other, sizeof(Description)) == 0;
+}
+
+std::size_t Description::hash() const {
+  // Each word has its own odd multiplier, so the products don't wait for each other.
+  constexpr std::size_t kWords = sizeof(Description) / sizeof(std::uint64_t);
+  static constexpr auto kMultipliers = [] {
+    std::array<std::uint64_t, kWords> multipliers{};
+    std::uint64_t state = 1;
+    for (std::uint64_t& multiplier : multipliers) {
+      state = (state ^ (state >> 29U)) * 0x9E3779B97F4A7C15ULL + 1;
+      multiplier = state | 1U;
+    }
+    return multipliers;
+  }();
+  const auto words = std::bit_cast<std::array<std::uint64_t, kWords>>(*this);
+  std::uint64_t sum = 0;
+  for (std::size_t i = 0; i < kWords; ++i) sum += words[i] * kMultipliers[i];
+  return sum ^ (sum >> 32U);
+}
+
+void init_problem(foveate_problem* problem, std::size_t struct_size) {
+  require_pointer(problem, "problem");
+  check_struct_size("problem", struct_size, kSmallestProblem);
+  write_struct(problem, struct_size, kDefaultProblem);
+}
+
+void init_tensor(foveate_tensor* tensor, std::size_t struct_size, void* data, foveate_dtype dtype,
+                 std::int32_t rank, const std::int64_t* shape) {
+  require_pointer(tensor, "tensor");
+  check_struct_size("tensor", struct_size, kSmallestTensor);
+  if (rank < 0 || rank > FOVEATE_MAX_RANK) {
+    fail(FOVEATE_INVALID_ARGUMENT, "rank is ", rank, ", but it must be from 0 to ",
+         int{FOVEATE_MAX_RANK});
+  }
+  if (rank > 0) require_pointer(shape, "shape");
+
+  foveate_tensor filled{};
+  filled.data = data;
+  filled.dtype = dtype;
+  filled.rank = rank;
+  std::int64_t stride = 1;
+  for (int axis = rank - 1; axis >= 0; --axis) {
+    filled.shape[axis] = shape[axis];
+    filled.strides[axis] = stride;
+    if (shape[axis] < 0 ||
+        __builtin_mul_overflow(stride, std::max<std::int64_t>(shape[axis], 1), &stride)) {
+      fail(FOVEATE_INVALID_ARGUMENT, "shape is ", tuple_text(shape, rank),
+           ", but its sizes must be at least 0 and their product must fit in 64 bits");
+    }
+  }
+  write_struct(tensor, struct_size, filled);
+}
+
+Description describe(const foveate_problem* problem, PerOperand<void*>& data) {
+  require_pointer(problem, "problem");
+  check_readable("problem", *problem, kSmallestProblem);
+  foveate_problem padded;
+  if (problem->struct_size < sizeof(foveate_problem)) {
+    padded = kDefaultProblem;
+    std::memcpy(&padded, problem, problem->struct_size);
+    problem = &padded;
+  }
+
+  Description description;
+  description.direction = problem->direction;
+  description.device_type = problem->device_type;
+  description.device_index = problem->device_index;
+  description.threads = problem->threads;
+  description.scale_bits =
+      std::bit_cast<std::uint64_t>(std::isnan(problem->scale) ? kDefaultScale : problem->scale);
+  description.window_left = problem->window_left;
+  description.window_right = problem->window_right;
+  description.chunk = problem->chunk;
+  description.causal = problem->causal;
+  description.deterministic = problem->deterministic;
+  description.backend = problem->backend;
+  description.schedule = problem->schedule;
+  for (const OperandSpec& spec : kOperandSpecs) {
+    const foveate_tensor* tensor = problem->*spec.field;
+    if (tensor == nullptr) continue;
+    check_readable(spec.name, *tensor, kSmallestTensor);
+    copy_tensor(*tensor, description.tensors[spec.operand]);
+    data[spec.operand] = tensor->data;
+  }
+  return description;
+}
+
+std::string first_difference(const Description& given, const Description& planned) {
+  std::string text;
+  const auto note = [&text](const char* name, const auto& now, const auto& before) {
+    if (text.empty()) text = concat(name, " is ", now, ", but in the plan it is ", before);
+  };
+  const auto compare = [&](const char* name, auto field) {
+    if (given.*field != planned.*field) note(name, given.*field, planned.*field);
+  };
+  compare("direction", &Description::direction);
+  compare("device_type", &Description::device_type);
+  compare("device_index", &Description::device_index);
+  compare("threads", &Description::threads);
+  if (given.scale_bits != planned.scale_bits) note("scale", given.scale(), planned.scale());
+  compare("window_left", &Description::window_left);
+  compare("window_right", &Description::window_right);
+  compare("chunk", &Description::chunk);
+  compare("causal", &Description::causal);
+  compare("deterministic", &Description::deterministic);
+  compare("backend", &Description::backend);
+  compare("schedule", &Description::schedule);
+  for (const OperandSpec& spec : kOperandSpecs) {
+    const TensorDescription& now = given.tensors[spec.operand];
+    const TensorDescription& before = planned.tensors[spec.operand];
+    if (now != before) note(spec.name, tensor_text(now), tensor_text(before));
+  }
+  return text;
+}
+
+int bytes_of(foveate_dtype dtype) {
+  switch (dtype) {
+    case FOVEATE_FLOAT32:
+    case FOVEATE_INT32:
+      return 4;
+    case FOVEATE_FLOAT16:
+    case FOVEATE_BFLOAT16:
+      return 2;
+    default:
+      return 0;
+  }
+}
+
+std::string dtype_text(foveate_dtype dtype) {
+  switch (dtype) {
+    case FOVEATE_FLOAT32:
+      return "float32";
+    case FOVEATE_FLOAT16:
+      return "float16";
+    case FOVEATE_BFLOAT16:
+      return "bfloat16";
+    case FOVEATE_INT32:
+      return "int32";
+    default:
+      return concat("unknown (", dtype, ")");
+  }
+}
+
+std::string shape_text(const TensorDescription& tensor) {
+  return tuple_text(tensor.shape.data(), axes_held(tensor.rank));
+}
+
+std::string strides_text(const TensorDescription& tensor) {
+  return tuple_text(tensor.strides.data(), axes_held(tensor.rank));
+}
+
+}  // namespace foveate

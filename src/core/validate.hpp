@@ -1,0 +1,12 @@
+// Decides whether a description is a problem at all, whichever back end may serve it.
+#pragma once
+
+#include "core/description.hpp"
+#include "core/problem.hpp"
+
+namespace foveate {
+
+// Throws a Failure that names the first bad argument, what it was and what was expected.
+Problem validate(const Description& description);
+
+}  // namespace foveate
