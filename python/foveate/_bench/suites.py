@@ -1,0 +1,22 @@
+"""Which suites exist for which kind of device. A new suite is one more entry."""
+
+from collections.abc import Callable
+
+import torch
+
+from foveate._bench import host, startup, training
+from foveate._bench.results import Case
+
+Suite = Callable[[torch.device], list[Case]]
+
+SUITES: dict[str, dict[str, Suite]] = {
+    "cuda": {
+        "dense": training.dense,
+        "varlen": training.varlen,
+        "host": host.host,
+        "startup": startup.startup,
+    },
+    "cpu": {
+        "host": host.host,
+    },
+}

@@ -1,0 +1,122 @@
+"""The GPU suites `dense` and `varlen`: forward and backward at training shapes, in bf16."""
+
+import itertools
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+
+from foveate._bench import peers
+from foveate._bench.clocks import Clock, gpu_clock
+from foveate._bench.race import Forwards, race_backward, race_forward
+from foveate._bench.results import Case, Timings
+
+Setup = Callable[[], tuple[Forwards, Sequence[Tensor]]]
+"""Allocates a problem, and gives the contenders' forward passes and the inputs that they share."""
+
+_BACKWARD_COST = 2.5  # five matrix products, to the forward pass's two
+_TOKENS = 32768
+_MODEL_WIDTH = 2048
+
+
+@dataclass(frozen=True)
+class Heads:
+    query: int
+    kv: int
+    dim: int
+
+    def label(self, causal: bool) -> str:
+        return f"h{self.query}/{self.kv} d{self.dim} {'causal' if causal else 'full'}"
+
+    def teraflop(self, lengths: Sequence[int], causal: bool) -> float:
+        pairs = sum(length**2 for length in lengths) / (2 if causal else 1)
+        return 4 * self.query * self.dim * pairs / 1e12
+
+    def random_qkv(self, rows: Sequence[int], device: torch.device) -> list[Tensor]:
+        return [
+            torch.randn(
+                *rows, heads, self.dim, device=device, dtype=torch.bfloat16
+            ).requires_grad_()
+            for heads in (self.query, self.kv, self.kv)
+        ]
+
+
+_GROUPED = Heads(query=32, kv=8, dim=128)
+
+
+def dense(device: torch.device) -> list[Case]:
+    cases = []
+    for dim, causal, length in itertools.product(
+        (64, 128, 256), (False, True), (1024, 4096, 16384)
+    ):
+        heads = Heads(_MODEL_WIDTH // dim, _MODEL_WIDTH // dim, dim)
+        cases += dense_cases(_TOKENS // length, length, heads, causal, device, gpu_clock)
+    return cases + dense_cases(2, 8192, _GROUPED, True, device, gpu_clock)
+
+
+def varlen(device: torch.device) -> list[Case]:
+    rng = random.Random(0)
+    skewed = [16384, 4096, 4096] + [rng.randint(16, 512) for _ in range(32)]
+    short = [rng.randint(8, 300) for _ in range(256)]
+    return [
+        *packed_cases("skewed", skewed, _GROUPED, device, gpu_clock),
+        *packed_cases("short", short, _GROUPED, device, gpu_clock),
+    ]
+
+
+def dense_cases(
+    batch: int, length: int, heads: Heads, causal: bool, device: torch.device, clock: Clock
+) -> list[Case]:
+    def setup() -> tuple[Forwards, Sequence[Tensor]]:
+        q, k, v = heads.random_qkv((batch, length), device)
+        forwards = {
+            "fa2": partial(peers.sdpa, q, k, v, causal=causal, backend=SDPBackend.FLASH_ATTENTION),
+            "cudnn": partial(
+                peers.sdpa, q, k, v, causal=causal, backend=SDPBackend.CUDNN_ATTENTION
+            ),
+        }
+        for name, api in peers.flash_apis(device).items():
+            forwards[name] = partial(api.flash_attn_func, q, k, v, causal=causal)
+        return forwards, (q, k, v)
+
+    name = f"b{batch} s{length} {heads.label(causal)}"
+    return both_passes("dense", name, setup, heads.teraflop([length] * batch, causal), clock)
+
+
+def packed_cases(
+    mix: str, lengths: Sequence[int], heads: Heads, device: torch.device, clock: Clock
+) -> list[Case]:
+    def setup() -> tuple[Forwards, Sequence[Tensor]]:
+        q, k, v = heads.random_qkv((sum(lengths),), device)
+        offsets = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32).to(device)
+        longest = max(lengths)
+        forwards = {"fa2": partial(peers.packed_causal_fa2, q, k, v, offsets, longest)}
+        for name, api in peers.flash_apis(device).items():
+            forwards[name] = partial(
+                api.flash_attn_varlen_func, q, k, v, offsets, offsets, longest, longest, causal=True
+            )
+        return forwards, (q, k, v)
+
+    name = f"{mix} {heads.label(causal=True)}"
+    return both_passes("varlen", name, setup, heads.teraflop(lengths, causal=True), clock)
+
+
+def both_passes(suite: str, name: str, setup: Setup, teraflop: float, clock: Clock) -> list[Case]:
+    """A problem's rows in SUITE.fwd and SUITE.bwd. `teraflop` is the forward pass's work."""
+
+    def forward() -> Timings:
+        forwards, _ = setup()
+        return race_forward(forwards, clock)
+
+    def backward() -> Timings:
+        forwards, inputs = setup()
+        return race_backward(forwards, inputs, clock)
+
+    return [
+        Case(f"{suite}.fwd", name, forward, "TFLOP/s", teraflop),
+        Case(f"{suite}.bwd", name, backward, "TFLOP/s", _BACKWARD_COST * teraflop),
+    ]

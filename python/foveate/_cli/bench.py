@@ -1,0 +1,133 @@
+"""`foveate bench`: chooses the cases, runs them, and reports."""
+
+import argparse
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+from rich import progress
+
+import foveate
+from foveate._bench import report
+from foveate._bench.results import Case, Row, run_case
+from foveate._bench.suites import SUITES
+from foveate._cli.common import UsageError, plain_console
+
+SUMMARY = "time Foveate beside other attention implementations"
+
+_INTERRUPTED = 130  # as shells report an end by SIGINT
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    choices = "; ".join(f"on {kind}: {', '.join(suites)}" for kind, suites in SUITES.items())
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{choices} (default: all)")
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: cuda if there is a GPU)")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    parser.add_argument(
+        "--filter", default="", metavar="TEXT", help="only rows whose name holds each word of TEXT"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    device = _choose_device(arguments.device)
+    cases = _choose_cases(arguments.suites, arguments.filter, device)
+    destination = arguments.json and _check_destination(arguments.json)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+    console, errors = plain_console(), plain_console(stderr=True)
+    machine = _describe_machine(device)
+    console.print(", ".join(f"{key} {value}" for key, value in machine.items()), soft_wrap=True)
+    rows: list[Row] = []
+    try:
+        rows.extend(_measure(cases))
+    except KeyboardInterrupt:
+        report.print_tables(console, rows)
+        errors.print(f"Interrupted after {len(rows)} of {len(cases)} rows.")
+        return _INTERRUPTED
+    report.print_tables(console, rows)
+
+    failures = sum(row.failed for row in rows)
+    if failures:
+        errors.print(f"Foveate failed in {failures} of {len(rows)} rows.")
+    if destination:
+        if failures and destination.exists():
+            destination = destination.with_name(f"{destination.name}.failed")
+        try:
+            report.write_json(destination, machine, rows)
+        except OSError as error:
+            errors.print(f"Cannot write {destination}: {error.strerror}", soft_wrap=True)
+            return 1
+        errors.print(f"Wrote {destination}", soft_wrap=True)
+    return 1 if failures else 0
+
+
+def _choose_device(name: str | None) -> torch.device:
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    if name == "cpu":
+        return torch.device("cpu")
+    kind, colon, index = name.partition(":")
+    if kind != "cuda" or (colon and not index.isdecimal()):
+        raise UsageError(f"--device is {name!r}; expected cpu, cuda or cuda:N")
+    count = torch.cuda.device_count()
+    if int(index or 0) >= count:
+        raise UsageError(f"--device is {name!r}, but PyTorch sees {count} GPUs; see `foveate info`")
+    return torch.device("cuda", int(index or 0))
+
+
+def _choose_cases(names: Sequence[str], text: str, device: torch.device) -> list[Case]:
+    suites = SUITES[device.type]
+    for name in names:
+        if name not in suites:
+            raise UsageError(f"no suite {name!r} on {device.type}; choose from {', '.join(suites)}")
+    cases = [case for name in dict.fromkeys(names or suites) for case in suites[name](device)]
+    chosen = [case for case in cases if all(word in case.title for word in text.split())]
+    if not chosen:
+        raise UsageError(f"--filter {text!r} matches no row; one is named {cases[0].title!r}")
+    return chosen
+
+
+def _check_destination(path: Path) -> Path:
+    """Fails before the run rather than after it. Gives the path with links followed."""
+    if path.exists() and not path.is_file():
+        raise UsageError(f"--json {path} is not a regular file")
+    target = path.resolve()
+    if not (os.access(target.parent, os.W_OK) and target.parent.is_dir()):
+        raise UsageError(f"--json {path}: {target.parent} is not a folder that can be written to")
+    return target
+
+
+def _describe_machine(device: torch.device) -> dict[str, object]:
+    versions = {"foveate": foveate.__version__, "torch": str(torch.__version__)}
+    if device.type == "cuda":
+        gpu = torch.cuda.get_device_name(device)
+        return {"gpu": gpu, **versions, "cudnn": torch.backends.cudnn.version()}
+    cpu = torch.backends.cpu.get_cpu_capability()
+    return {"cpu": cpu, "threads": torch.get_num_threads(), **versions}
+
+
+def _measure(cases: Sequence[Case]) -> Iterator[Row]:
+    """Runs the cases under a progress bar, or with a line each where there is no terminal."""
+    console = plain_console(stderr=True)
+    bar = progress.Progress(
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+        console=console,
+        auto_refresh=False,  # a thread that redraws would disturb the timings
+        transient=True,
+        disable=not console.is_terminal,
+    )
+    with bar, warnings.catch_warnings():
+        # SDPA warns at length before it refuses a problem; the row's note says as much.
+        warnings.simplefilter("ignore", UserWarning)
+        task = bar.add_task("", total=len(cases))
+        for done, case in enumerate(cases):
+            bar.update(task, completed=done, description=case.title, refresh=True)
+            torch.manual_seed(0)
+            row = run_case(case)
+            if bar.disable:
+                console.print(f"{done + 1}/{len(cases)} {report.one_line(row)}", soft_wrap=True)
+            yield row
