@@ -1,0 +1,96 @@
+# Everyday commands. docs/install.md says what each one needs.
+
+PYTHON ?= python3
+JOBS ?= $(shell nproc)
+
+VENV := $(CURDIR)/.venv
+BUILD := build/venv
+# PYTHONPATH could put a checkout, without its compiled parts, before the installed package.
+IN_VENV := env -u PYTHONPATH PATH="$(VENV)/bin:$(PATH)"
+# Past 8 workers, start-up time and GPU memory outweigh the gain. Passive OpenMP threads leave the
+# cores to the other workers.
+PYTEST := -m pytest --numprocesses auto --maxprocesses 8
+test test-gpu: export OMP_WAIT_POLICY := passive
+export CMAKE_PREFIX_PATH := $(CURDIR)/build/googletest/usr:$(CMAKE_PREFIX_PATH)
+
+sources = $(wildcard $(shell git ls-files --cached --others --exclude-standard $(1)))
+CXX_SOURCES = $(call sources,'*.c' '*.h' '*.cpp' '*.hpp' '*.cu' '*.cuh')
+
+# Builds the wheel that users get, and installs it in .venv. The argument turns the C++ tests,
+# which share its object files, ON or OFF.
+install = $(IN_VENV) pip install --no-build-isolation --no-deps --force-reinstall . \
+	-Cbuild-dir=$(BUILD) -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON \
+	-Ccmake.define.FOVEATE_TESTS=$(1)
+
+.PHONY: run test sanitize lint format test-gpu memcheck build build-in-place googletest gpu
+.NOTPARALLEL:
+
+# These set up .venv, and use nothing else of the machine's but Python and the C++ compiler.
+
+run: .venv/has-test
+	$(call install,OFF)
+	$(IN_VENV) python examples/train_gpt.py $(ARGS)
+
+test: build
+	$(IN_VENV) ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
+	$(IN_VENV) python $(PYTEST) $(ARGS)
+
+sanitize: .venv/has-test googletest
+	$(IN_VENV) cmake --preset sanitize
+	$(IN_VENV) cmake --build --preset sanitize --parallel $(JOBS)
+	$(IN_VENV) ctest --preset sanitize --parallel $(JOBS) --no-tests=error
+
+lint: .venv/has-lint build
+	$(IN_VENV) ruff format --check
+	$(IN_VENV) ruff check
+	$(IN_VENV) mypy
+	@echo clang-format
+	@$(IN_VENV) clang-format --dry-run --Werror $(CXX_SOURCES)
+	@echo clang-tidy
+	@echo $(filter %.cpp,$(CXX_SOURCES)) | $(IN_VENV) xargs -n 1 -P $(JOBS) \
+		clang-tidy -p $(BUILD) --quiet
+
+format: .venv/has-lint
+	$(IN_VENV) ruff check --select I --fix
+	$(IN_VENV) ruff format
+	@$(IN_VENV) clang-format -i $(CXX_SOURCES)
+
+build: .venv/has-test googletest
+	$(call install,ON)
+
+googletest:
+	@scripts/fetch-googletest build/googletest
+
+.venv/has-pip:
+	$(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --quiet 'pip>=25.1'
+	@touch $@
+
+# Installs one of pyproject.toml's dependency groups.
+.venv/has-test .venv/has-lint: .venv/has-%: pyproject.toml .venv/has-pip
+	$(IN_VENV) pip install --no-compile --group $*
+	@touch $@
+
+# These use $(PYTHON) with the packages that it has, and no network.
+
+test-gpu memcheck: export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
+test-gpu memcheck: export FOVEATE_REQUIRE_GPU := 1
+
+test-gpu: gpu build-in-place
+	ctest --preset dev --parallel $(JOBS) --no-tests=error
+	$(PYTHON) $(PYTEST) -m gpu $(ARGS)
+
+# PyTorch's allocator would hide a stray access inside one of its large blocks. API errors are left
+# out, as PyTorch provokes some on purpose and Foveate checks its own.
+memcheck: gpu build-in-place
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \
+		--padding 256 --report-api-errors no --launch-timeout 300 \
+		$(PYTHON) -m pytest -m sanitizer $(ARGS)
+
+build-in-place:
+	cmake --preset dev -DPython_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')"
+	cmake --build --preset dev --parallel $(JOBS)
+	cmake --install build/dev --component python --prefix python
+
+gpu:
+	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no GPU")'
