@@ -3,10 +3,9 @@
 PYTHON ?= python3
 JOBS ?= $(shell nproc)
 
-VENV := $(CURDIR)/.venv
 BUILD := build/venv
 # PYTHONPATH could put a checkout, without its compiled parts, before the installed package.
-IN_VENV := env -u PYTHONPATH PATH="$(VENV)/bin:$(PATH)"
+IN_VENV := env -u PYTHONPATH PATH="$$PWD/.venv/bin:$$PATH"
 # Past 8 workers, start-up time and GPU memory outweigh the gain. Passive OpenMP threads leave the
 # cores to the other workers.
 PYTEST := -m pytest --numprocesses auto --maxprocesses 8
