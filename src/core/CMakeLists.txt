@@ -2,6 +2,7 @@ target_sources(foveate_host PRIVATE
   c_api.cpp
   checked_plan.cpp
   description.cpp
+  json.cpp
   plan_cache.cpp
   planner.cpp
   problem.cpp

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <span>
 #include <type_traits>
 
 #include "core/error.hpp"
@@ -76,9 +77,7 @@ void copy_tensor(const foveate_tensor& tensor, TensorDescription& copy) {
 }
 
 std::string tuple_text(const std::int64_t* values, int count) {
-  std::string text = "(";
-  for (int i = 0; i < count; ++i) text += concat(i == 0 ? "" : ", ", values[i]);
-  return text + (count == 1 ? ",)" : ")");
+  return concat("(", joined(std::span(values, count)), count == 1 ? ",)" : ")");
 }
 
 std::string tensor_text(const TensorDescription& tensor) {

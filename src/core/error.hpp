@@ -27,6 +27,17 @@ std::string concat(const Parts&... parts) {
   return text.str();
 }
 
+template <class Items>
+std::string joined(const Items& items, const char* separator = ", ") {
+  std::ostringstream text;
+  const char* before = "";
+  for (const auto& item : items) {
+    text << before << item;
+    before = separator;
+  }
+  return text.str();
+}
+
 template <class... Parts>
 [[noreturn]] void fail(foveate_status status, const Parts&... parts) {
   throw Failure(status, concat(parts...));

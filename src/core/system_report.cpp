@@ -1,13 +1,117 @@
 #include "core/system_report.hpp"
 
-#include "core/backend.hpp"
+#include <omp.h>
+
+#include <array>
+#include <vector>
+
+#include "core/description.hpp"
 #include "core/error.hpp"
+#include "core/json.hpp"
+#include "core/planner.hpp"
+#include "core/validate.hpp"
+#include "gpu/device.hpp"
+#include "gpu/disk_cache.hpp"
+#include "gpu/driver.hpp"
+#include "gpu/nvrtc.hpp"
 
 namespace foveate {
+namespace {
+
+std::string error_report(const Failure& failure) {
+  return json::object({{"error", json::string(failure.what())}});
+}
+
+// A problem that any GPU back end serves, if it serves the device at all.
+Problem ordinary_problem(int device) {
+  constexpr std::array<std::int64_t, 4> kShape{1, 128, 1, 64};
+  foveate_tensor tensor;
+  init_tensor(&tensor, sizeof tensor, nullptr, FOVEATE_BFLOAT16, kShape.size(), kShape.data());
+  foveate_problem problem;
+  init_problem(&problem, sizeof problem);
+  problem.device_type = FOVEATE_DEVICE_CUDA;
+  problem.device_index = device;
+  problem.q = problem.k = problem.v = problem.out = &tensor;
+  PerOperand<void*> unused_data;
+  return validate(describe(&problem, unused_data));
+}
+
+std::string device_report(int device) {
+  gpu::DeviceInfo info;
+  std::vector<std::string> backends;
+  std::vector<std::string> obstacles;
+  try {
+    info = gpu::device_info(device);
+    const Problem problem = ordinary_problem(device);
+    for (const Backend* backend : built_backends()) {
+      if (backend->device_type != problem.device_type) continue;
+      if (const std::optional<std::string> obstacle = backend->obstacle(problem)) {
+        obstacles.push_back(json::string(concat(backend->name, ": ", *obstacle)));
+      } else {
+        backends.push_back(json::string(backend->name));
+      }
+    }
+  } catch (const Failure& failure) {
+    obstacles.push_back(json::string(failure.what()));
+  }
+  return json::object({{"index", std::to_string(device)},
+                       {"name", json::string(info.name)},
+                       {"capability", json::string(concat(info.major, ".", info.minor))},
+                       {"multiprocessors", std::to_string(info.multiprocessors)},
+                       {"backends", json::array(backends)},
+                       {"obstacles", json::array(obstacles)}});
+}
+
+struct DriverReport {
+  std::string driver;
+  std::vector<std::string> devices;
+};
+
+DriverReport driver_report() {
+  try {
+    std::vector<std::string> devices(gpu::device_count());
+    for (int device = 0; std::string& report : devices) report = device_report(device++);
+    return {json::object({{"version", json::string(gpu::driver_version().text())}}), devices};
+  } catch (const Failure& failure) {
+    return {error_report(failure), {}};
+  }
+}
+
+std::string nvrtc_report() {
+  try {
+    const gpu::Nvrtc& nvrtc = gpu::nvrtc();
+    return json::object({{"version", json::string(nvrtc.version.text())},
+                         {"path", json::string(nvrtc.library.path())}});
+  } catch (const Failure& failure) {
+    return error_report(failure);
+  }
+}
+
+std::string cache_report() {
+  const std::filesystem::path folder = gpu::cache_folder();
+  const gpu::DiskCache::Status status = gpu::DiskCache(folder).status();
+  return json::object({{"folder", json::string(folder.string())},
+                       {"usable", status.error ? "false" : "true"},
+                       {"entries", std::to_string(status.entries)},
+                       {"bytes", std::to_string(status.bytes)},
+                       {"error", status.error ? json::string(*status.error) : "null"}});
+}
+
+}  // namespace
 
 std::string system_report() {
-  return concat(R"({"version": ")", foveate_version(), R"(", "cpu": {"instruction_set": ")",
-                cpu::instruction_set(), R"("}})");
+  const DriverReport gpus = driver_report();
+  std::vector<std::string> backends;
+  for (const Backend* backend : built_backends()) backends.push_back(json::string(backend->name));
+  return json::object(
+      {{"version", json::string(foveate_version())},
+       {"cpu", json::object({{"instruction_set", json::string(cpu::instruction_set())},
+                             {"threads", std::to_string(omp_get_max_threads())}})},
+       {"driver", gpus.driver},
+       {"nvrtc", nvrtc_report()},
+       {"devices", json::array(gpus.devices)},
+       {"backends", json::array(backends)},
+       {"cache", cache_report()}});
 }
 
 }  // namespace foveate

@@ -1,6 +1,7 @@
 // Compiles kernels with NVRTC, which is loaded on first use. Needs no GPU.
 #pragma once
 
+#include <compare>
 #include <string>
 #include <vector>
 
@@ -11,6 +12,8 @@ struct KernelSpec {
   std::string entry;   // the extern "C" kernel that `source` defines
   std::string source;  // a few lines: a configuration, and #includes of embedded headers
   std::string target;  // such as "sm_90a"
+
+  auto operator<=>(const KernelSpec&) const = default;
 };
 
 struct Compiled {
@@ -19,5 +22,8 @@ struct Compiled {
 };
 
 Compiled compile(const KernelSpec& spec);
+
+// The SHA-256, in hexadecimal, of the spec, the embedded headers, the options and the compiler.
+std::string compilation_key(const KernelSpec& spec);
 
 }  // namespace foveate::gpu

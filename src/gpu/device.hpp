@@ -20,6 +20,9 @@ struct DeviceInfo {
   int l2_bytes = 0;
 };
 
+// Throws FOVEATE_UNAVAILABLE if there is no driver.
+int device_count();
+
 // Creates no context. Throws FOVEATE_UNAVAILABLE if there is no driver or no such device.
 const DeviceInfo& device_info(int device);
 

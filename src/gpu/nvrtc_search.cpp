@@ -1,7 +1,6 @@
 #include "gpu/nvrtc_search.hpp"
 
 #include <algorithm>
-#include <array>
 #include <filesystem>
 #include <mutex>
 
@@ -47,15 +46,13 @@ void add_library_folder(const std::string& folder) {
   if (std::ranges::find(added.folders, path) == added.folders.end()) added.folders.push_back(path);
 }
 
-std::vector<std::string> nvrtc_candidates(int driver_major) {
-  // A driver runs code from its own major version and earlier ones.
-  const std::array majors = driver_major == 12 ? std::array{12, 13} : std::array{13, 12};
-  const std::vector<std::string> folders = search_folders();
-  std::vector<std::string> candidates;
-  for (const int major : majors) {
-    const std::string name = concat("libnvrtc.so.", major);
-    candidates.push_back(name);  // already loaded, or on the system's path
-    for (const std::string& folder : folders) candidates.push_back(concat(folder, "/", name));
+std::vector<std::string> nvrtc_candidates(int major) {
+  const std::string name = concat("libnvrtc.so.", major);
+  std::vector<std::string> candidates{name};  // already loaded, or on the system's path
+  for (const std::string& folder : search_folders()) {
+    const std::string path = concat(folder, "/", name);
+    std::error_code unreadable;
+    if (std::filesystem::exists(path, unreadable)) candidates.push_back(path);
   }
   return candidates;
 }
