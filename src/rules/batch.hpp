@@ -47,6 +47,9 @@ struct Batch {
   Axis k;
 
   FOVEATE_SHARED constexpr bool packed() const { return q.offsets.given(); }
+  FOVEATE_SHARED constexpr bool ragged() const {
+    return packed() || q.lengths.given() || k.lengths.given();
+  }
   FOVEATE_SHARED constexpr int slots() const { return packed() ? sequences + 2 : sequences; }
 
   // Whether a slot's rows lie in order inside the tensors. Unless that holds for every slot, no
@@ -59,6 +62,11 @@ struct Batch {
 
   FOVEATE_SHARED constexpr Sequence spoiled() const {
     return {0, {0, q.rows, 0}, {0, k.rows, 0}, 1};
+  }
+
+  // The first sequence of a batch that isn't ragged.
+  FOVEATE_SHARED constexpr Sequence whole() const {
+    return {0, {0, q.rows, q.rows}, {0, k.rows, k.rows}, 0};
   }
 
   // Requires that every slot is in order.

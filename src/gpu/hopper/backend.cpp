@@ -1,10 +1,34 @@
+// What the Hopper back end serves.
 #include "core/backend.hpp"
 
-namespace foveate::hopper {
+#include "core/error.hpp"
+#include "gpu/hopper/operands.hpp"
+#include "gpu/hopper/plans.hpp"
 
-const Backend kBackend{
-    "hopper", FOVEATE_BACKEND_HOPPER, FOVEATE_DEVICE_CUDA,
-    [](const Problem&) -> std::optional<std::string> { return "its kernels are not built"; },
-    nullptr};
+namespace foveate::hopper {
+namespace {
+
+std::optional<std::string> obstacle(const Problem& problem) {
+  const gpu::DeviceInfo& device = gpu::device_info(problem.device_index);
+  if (device.major != 9 || device.minor != 0) {
+    return concat("it needs compute capability 9.0 (H100, H200), and ", device.name, " has ",
+                  device.major, ".", device.minor);
+  }
+  if (problem.dtype == FOVEATE_FLOAT32) return "it takes float16 and bfloat16, and q is float32";
+  if (problem.head_dim > kMostDim || problem.value_dim > kMostDim) {
+    return concat("it takes head dims up to ", kMostDim, ", and q has ", problem.head_dim,
+                  " and v has ", problem.value_dim);
+  }
+  return std::nullopt;
+}
+
+std::unique_ptr<Plan> plan(const Problem& problem) {
+  check_strides(problem);
+  return problem.direction == FOVEATE_FORWARD ? plan_forward(problem) : plan_backward(problem);
+}
+
+}  // namespace
+
+const Backend kBackend{"hopper", FOVEATE_BACKEND_HOPPER, FOVEATE_DEVICE_CUDA, obstacle, plan};
 
 }  // namespace foveate::hopper

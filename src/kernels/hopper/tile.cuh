@@ -1,0 +1,164 @@
+// Tiles in shared memory: how the copy engine fills and drains them, and products over them.
+#pragma once
+
+#include "kernels/common/rows.cuh"
+#include "kernels/hopper/config.hpp"
+#include "kernels/hopper/params.hpp"
+#include "kernels/ptx/copy.cuh"
+#include "kernels/ptx/wgmma.cuh"
+
+namespace foveate::hopper {
+
+using kernels::Cell;
+using kernels::Fragment;
+using kernels::Packed;
+using kernels::Position;
+
+// Where a tile lies in its tensor, and how many rows from there are its sequence's to touch.
+struct Window {
+  Position first;
+  int rows;  // any int
+};
+
+FOVEATE_DEVICE Window held_window(const schedule::WorkItem& item, Side side) {
+  const rules::Extent extent = item.sequence.extent(side);
+  return {{item.sequence.batch, item.head, extent.start + item.row}, extent.length - item.row};
+}
+
+// `column` is the block's first, and `side` that of the columns.
+FOVEATE_DEVICE Window streamed_window(const schedule::WorkItem& item, Side side, int head,
+                                      int column) {
+  return {{item.sequence.batch, head, item.sequence.extent(side).start + column},
+          item.columns.end - column};
+}
+
+// The columns that any of a warpgroup's rows sees. The group can skip blocks outside them.
+FOVEATE_DEVICE Range group_reach(const rules::Visibility& visibility, Side side, int first_row) {
+  const Range any = visibility.reach(side, {first_row, first_row + kGroupRows}).any;
+  return {ptx::uniform(any.begin), ptx::uniform(any.end)};
+}
+
+// Panels of 64 columns, each swizzled. The copy engine fills columns past kDim with zeros.
+template <int kRows, int kDim>
+struct alignas(1024) Tile {
+  static constexpr int kPanels = ceil_div(kDim, kPanelColumns);
+  static constexpr u32 kRowBytes = 2 * kPanelColumns;
+  static constexpr u32 kPanelBytes = kRows * kRowBytes;
+  static constexpr u32 kBytes = kPanels * kPanelBytes;
+
+  char bytes[kBytes];
+
+  FOVEATE_DEVICE u32 address() const { return ptx::shared_address(bytes); }
+
+  FOVEATE_DEVICE ptx::Descriptor descriptor(int first_row = 0) const {
+    return {address() + first_row * kRowBytes, kPanelBytes};
+  }
+
+  // The offset of columns [16 * step, 16 * step + 16).
+  FOVEATE_DEVICE static constexpr u32 column_step(int step) {
+    return step / 4 * kPanelBytes + step % 4 * 32;
+  }
+
+  // The offset of rows [16 * step, 16 * step + 16).
+  FOVEATE_DEVICE static constexpr u32 row_step(int step) { return step * 16 * kRowBytes; }
+
+  // The caller makes `done` expect kBytes.
+  FOVEATE_DEVICE void load(const TensorMap& map, const Window& window, ptx::Barrier& done) {
+    FOVEATE_UNROLL
+    for (int panel = 0; panel < kPanels; ++panel) {
+      ptx::load_box(address() + panel * kPanelBytes, &map, corner(window, panel), done);
+    }
+  }
+
+  FOVEATE_DEVICE static void prefetch(const TensorMap& map, const Window& window) {
+    FOVEATE_UNROLL
+    for (int panel = 0; panel < kPanels; ++panel) ptx::prefetch_box(&map, corner(window, panel));
+  }
+
+  FOVEATE_DEVICE void store(const TensorMap& map, const Window& window) const {
+    FOVEATE_UNROLL
+    for (int panel = 0; panel < kPanels; ++panel) {
+      ptx::store_box(&map, corner(window, panel), address() + panel * kPanelBytes);
+    }
+    ptx::commit_stores();
+  }
+
+ private:
+  // See TensorMap.
+  FOVEATE_DEVICE static ptx::Corner corner(const Window& window, int panel) {
+    const int rows = clamped(window.rows, 0, kRows);
+    const Position& first = window.first;
+    return {{panel * kPanelColumns, kRows - rows, first.row + rows, first.head, first.batch}};
+  }
+};
+
+template <class Registers>
+FOVEATE_DEVICE void pin(Registers& registers) {
+  FOVEATE_UNROLL
+  for (int i = 0; i < Registers::kSize; ++i) ptx::pin(registers.value[i]);
+}
+
+// Waits until all but the latest products are done, which frees the registers named.
+template <int kStillRunning, class... Registers>
+FOVEATE_DEVICE void wait_for_products(Registers&... registers) {
+  ptx::wgmma_wait<kStillRunning>();
+  (pin(registers), ...);
+}
+
+// Starts dots = held[first_row : first_row + 64] * streamed^T.
+template <Element kElement, int kRows, int kColumns, int kDim>
+FOVEATE_DEVICE void start_dots(Fragment<kColumns>& dots, const Tile<kRows, kDim>& held,
+                               int first_row, const Tile<kColumns, kDim>& streamed) {
+  const ptx::Descriptor a = held.descriptor(first_row);
+  const ptx::Descriptor b = streamed.descriptor();
+  ptx::wgmma_begin();
+  FOVEATE_UNROLL
+  for (int step = 0; step < padded(kDim) / 16; ++step) {
+    ptx::Wgmma<kElement, kColumns>::template from_shared<0, 0>(
+        dots.value, a.at(held.column_step(step)), b.at(streamed.column_step(step)), step > 0);
+  }
+  ptx::wgmma_commit();
+}
+
+// Starts sum = weights * streamed, plus the old sum when `add` is set.
+template <Element kElement, int kColumns, int kDim>
+FOVEATE_DEVICE void start_weighted_sum(Fragment<padded(kDim)>& sum,
+                                       Packed<kElement, kColumns>& weights,
+                                       const Tile<kColumns, kDim>& streamed, bool add = true) {
+  const ptx::Descriptor b = streamed.descriptor();
+  pin(sum);
+  pin(weights);
+  ptx::wgmma_begin();
+  FOVEATE_UNROLL
+  for (int step = 0; step < kColumns / 16; ++step) {
+    ptx::Wgmma<kElement, padded(kDim)>::template from_registers<1>(
+        sum.value, &weights.value[4 * step], b.at(streamed.row_step(step)), add || step > 0);
+  }
+  ptx::wgmma_commit();
+}
+
+// Sends a warp's rows through its own staging tile, so that no warp waits for another. The warp
+// calls ptx::wait_for_store_reads before it exits.
+template <Element kElement, int kDim>
+FOVEATE_DEVICE void store_rows_staged(const TensorMap& map, Tile<kWarpRows, kDim>& staging,
+                                      const kernels::WarpRows& rows,
+                                      const Fragment<padded(kDim)>& from,
+                                      const kernels::Finish& finish) {
+  ptx::wait_for_store_reads();
+  __syncwarp();
+  const int lane = ptx::lane();
+  const u32 row = staging.address() + lane % 16 * staging.kRowBytes;
+  FOVEATE_UNROLL
+  for (int step = 0; step < padded(kDim) / 16; ++step) {
+    ptx::Words x;
+    FOVEATE_UNROLL
+    for (int i = 0; i < 4; ++i) x.word[i] = finish.word<kElement>(from, i % 2, 2 * step + i / 2);
+    const int swizzled = (step % 4 * 2 + lane / 16) ^ (lane % 8);
+    ptx::store_matrices(row + step / 4 * staging.kPanelBytes + swizzled * 16, x);
+  }
+  ptx::fence_async_reads();
+  __syncwarp();
+  if (ptx::elect()) staging.store(map, {rows.first, rows.owned});
+}
+
+}  // namespace foveate::hopper

@@ -1,0 +1,60 @@
+// Asynchronous copies between global and shared memory.
+#pragma once
+
+#include "kernels/ptx/barrier.cuh"
+
+namespace foveate::ptx {
+
+// A box's corner in a five-axis tensor map, innermost axis first.
+struct Corner {
+  int at[5];
+};
+
+FOVEATE_DEVICE void prefetch_map(const void* map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
+}
+
+FOVEATE_DEVICE void load_box(u32 to, const void* map, const Corner& c, Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(to),
+      "l"(map), "r"(done.address()), "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2]), "r"(c.at[3]),
+      "r"(c.at[4])
+      : "memory");
+}
+
+// Brings a box as far as L2.
+FOVEATE_DEVICE void prefetch_box(const void* map, const Corner& c) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(map),
+               "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2]), "r"(c.at[3]), "r"(c.at[4])
+               : "memory");
+}
+
+FOVEATE_DEVICE void store_box(const void* map, const Corner& c, u32 from) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5, %6}], [%1];" ::
+          "l"(map),
+      "r"(from), "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2]), "r"(c.at[3]), "r"(c.at[4])
+      : "memory");
+}
+
+FOVEATE_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until this thread's committed stores have read their shared memory.
+FOVEATE_DEVICE void wait_for_store_reads() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+// Orders this thread's writes to shared memory before reads by the copy engine or wgmma.
+FOVEATE_DEVICE void fence_async_reads() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// Copies four bytes, or writes four zeros without reading.
+FOVEATE_DEVICE void copy_word(void* to, const void* from, bool read) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(read ? 4 : 0)
+               : "memory");
+}
+
+}  // namespace foveate::ptx

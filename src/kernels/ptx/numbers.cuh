@@ -1,0 +1,65 @@
+// Conversions and special functions.
+#pragma once
+
+#include "kernels/common/element.hpp"
+#include "kernels/ptx/thread.cuh"
+
+namespace foveate::ptx {
+
+FOVEATE_DEVICE float infinity() { return __int_as_float(0x7f800000); }
+FOVEATE_DEVICE float not_a_number() { return __int_as_float(0x7fffffff); }
+
+FOVEATE_DEVICE float exp2(float x) {
+  float y = 0;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+FOVEATE_DEVICE float log2(float x) {
+  float y = 0;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+FOVEATE_DEVICE float reciprocal(float x) {
+  float y = 0;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// A product that the compiler may not fuse into a later sum.
+FOVEATE_DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
+
+// A word with its lowest `count` bits set; `count` may be any int.
+FOVEATE_DEVICE u32 low_bits(int count) { return __funnelshift_lc(~0U, 0, greater(count, 0)); }
+
+struct alignas(8) Pair {
+  float low;
+  float high;
+};
+
+template <Element kElement>
+FOVEATE_DEVICE u32 pack(float low, float high) {
+  u32 word = 0;
+  if constexpr (kElement == Element::kFloat16) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  }
+  return word;
+}
+
+template <Element kElement>
+FOVEATE_DEVICE Pair unpack(u32 word) {
+  Pair pair{};
+  if constexpr (kElement == Element::kFloat16) {
+    asm("{.reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h;}"
+        : "=f"(pair.low), "=f"(pair.high)
+        : "r"(word));
+  } else {
+    pair = {__uint_as_float(word << 16U), __uint_as_float(word & 0xffff0000U)};
+  }
+  return pair;
+}
+
+}  // namespace foveate::ptx
