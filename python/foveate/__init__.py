@@ -1,0 +1,13 @@
+"""Exact attention for PyTorch, in memory linear in the sequence length."""
+
+# PyTorch loads first, so that the library binds to its OpenMP runtime and shares its threads.
+import torch as _torch  # noqa: F401
+
+from foveate import _native, _nvidia_wheels
+from foveate._attention import attention
+
+__all__ = ["__version__", "attention"]
+
+__version__: str = _native.version()
+
+_nvidia_wheels.register_library_folders()

@@ -1,0 +1,60 @@
+"""Stands padded copies in for the tensors that a GPU kernel can't reach in place."""
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+_ALIGNMENT = 16  # bytes
+_LONGEST_ROW_STEP = 1 << 24  # bytes
+_ROW_AXIS = -3
+# The operands that kernels move in tiles. The others may have any strides.
+_TILED = ("q", "k", "v", "out", "dout", "dq", "dk", "dv")
+
+Tensors = dict[str, Tensor | None]
+Allocate = Callable[[Tensor, Sequence[int]], Tensor]
+
+
+def run_aligned(
+    run: Callable[[Tensors], None],
+    tensors: Tensors,
+    outputs: Sequence[str],
+    allocate: Allocate,
+) -> None:
+    """Calls `run` with each misaligned tensor replaced, then copies replaced outputs back."""
+    replaced = dict(tensors)
+    copies_back = []
+    for name in _TILED:
+        tensor = tensors.get(name)
+        if tensor is None or _is_aligned(tensor):
+            continue
+        replaced[name] = padded = _aligned_like(tensor, allocate)
+        if name in outputs:
+            copies_back.append((tensor, padded))
+        else:
+            padded.copy_(tensor)
+    run(replaced)
+    for tensor, padded in copies_back:
+        tensor.copy_(padded)
+
+
+def _is_aligned(tensor: Tensor) -> bool:
+    """Whether rows are contiguous and distinct, start on 16-byte lines, and aren't far apart."""
+    steps = {
+        axis: tensor.stride(axis) * tensor.element_size()
+        for axis in range(-tensor.dim(), -1)
+        if tensor.size(axis) > 1
+    }
+    return (
+        tensor.stride(-1) == 1
+        and tensor.data_ptr() % _ALIGNMENT == 0
+        and all(step != 0 and step % _ALIGNMENT == 0 for step in steps.values())
+        and steps.get(_ROW_AXIS, 0) <= _LONGEST_ROW_STEP
+    )
+
+
+def _aligned_like(tensor: Tensor, allocate: Allocate) -> Tensor:
+    *batch, rows, heads, dim = tensor.shape
+    pitch = dim + -dim % (_ALIGNMENT // tensor.element_size())
+    if heads * pitch * tensor.element_size() <= _LONGEST_ROW_STEP:
+        return allocate(tensor, (*batch, rows, heads, pitch))[..., :dim]
+    return allocate(tensor, (*batch, heads, rows, pitch)).transpose(-3, -2)[..., :dim]

@@ -1,0 +1,37 @@
+from collections.abc import Callable
+
+from torch import Tensor
+
+from foveate._options import Options
+
+class LayoutError(NotImplementedError):
+    """The back end would serve the problem with other strides or alignment. Nothing was written."""
+
+def run(
+    tensors: dict[str, Tensor | None],
+    options: Options,
+    gpu: int,
+    stream: int,
+    threads: int,
+    backend: int,
+    schedule: int,
+    allocate: Callable[[Tensor, int], Tensor],
+    /,
+) -> str:
+    """Plans and runs one pass, backward if there is a `dout`, and returns the plan's summary.
+
+    `tensors` has the names of `foveate_problem`'s fields. `gpu` is a CUDA device index, or -1 for
+    the CPU. `allocate(q, size)` gives that many bytes on q's device, if the plan needs any.
+    """
+
+def system_report() -> str:
+    """A JSON report of the devices, back ends, compiler and kernel cache. Loads the driver."""
+
+def add_library_folder(folder: bytes, /) -> None:
+    """Adds a folder in which to look for NVRTC."""
+
+def clear_plans() -> None:
+    """Empties the plan cache."""
+
+def version() -> str:
+    """The library's version."""
