@@ -1,0 +1,23 @@
+find_package(OpenMP REQUIRED COMPONENTS CXX GLOBAL)
+target_link_libraries(foveate_host PUBLIC OpenMP::OpenMP_CXX)
+target_sources(foveate_host PRIVATE
+  backend.cpp backward.cpp forward.cpp instruction_sets.cpp pass.cpp team.cpp)
+
+# Compiles the kernels for one instruction set. They are optimised in every build type, which also
+# inlines the shared rules: a copy left out of line could be the one that the linker keeps for all
+# callers. Multiplies and adds fuse only where the source says so, so both passes round alike.
+function(foveate_cpu_target name)
+  target_sources(foveate_host PRIVATE targets/${name}.cpp)
+  set_source_files_properties(targets/${name}.cpp TARGET_DIRECTORY foveate_host
+    PROPERTIES COMPILE_OPTIONS "-O2;-ffp-contract=off;${ARGN}")
+endfunction()
+
+foveate_cpu_target(generic)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  foveate_cpu_target(avx2 ${avx2})
+  foveate_cpu_target(avx512 ${avx512})
+  foveate_cpu_target(avx512_bf16 ${avx512} -mavx512bf16)
+  foveate_cpu_target(amx ${avx512} -mavx512bf16)
+endif()

@@ -1,0 +1,33 @@
+#include "core/backend.hpp"
+
+#include "core/error.hpp"
+#include "cpu/instruction_sets.hpp"
+#include "cpu/pass.hpp"
+
+namespace foveate::cpu {
+namespace {
+
+// Keeps a padded width within an int.
+constexpr int kMostDim = 1 << 30;
+
+std::optional<std::string> obstacle(const Problem& problem) {
+  if (problem.schedule != FOVEATE_SCHEDULE_AUTO) {
+    return "a forced schedule, which only concerns GPUs";
+  }
+  if (greater(problem.head_dim, problem.value_dim) > kMostDim) {
+    return concat("a head dim above ", kMostDim);
+  }
+  return std::nullopt;
+}
+
+std::unique_ptr<Plan> plan(const Problem& problem) {
+  const Kernels& kernels = kernels_for(problem.dtype);
+  return problem.direction == FOVEATE_FORWARD ? plan_forward(problem, kernels)
+                                              : plan_backward(problem, kernels);
+}
+
+}  // namespace
+
+const Backend kBackend{"cpu", FOVEATE_BACKEND_CPU, FOVEATE_DEVICE_CPU, obstacle, plan};
+
+}  // namespace foveate::cpu

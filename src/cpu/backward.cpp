@@ -1,0 +1,125 @@
+// Shares out backward: a task for each tile of query rows.
+#include <algorithm>
+
+#include "cpu/pass.hpp"
+
+namespace foveate::cpu {
+namespace {
+
+class Backward final : public Pass {
+ public:
+  Backward(const Problem& problem, const Kernels& kernels) : Pass(problem, kernels) {
+    // The tiles decide the order of the sums, so their size ignores the thread count.
+    choose_tiling({kernels.backward_rows, 64, 64}, 0, kernels.backward_scratch);
+    // Each sequence has its own key tiles, of which the last may be short.
+    turns_in_head_ =
+        i64{problem.batch_entries()} * (problem.rows_k / kernels.backward_keys) + problem.sequences;
+    turns_offset_ = reserve({turns_in_head_, problem.kv_heads, sizeof(int)});
+    const bool several_tiles = i64{problem.rows_q} * problem.group_size() > tiling().tile_rows;
+    own_sums_ = several_tiles && problem.dtype != FOVEATE_FLOAT32;
+    if (own_sums_) {
+      sums_offset_ = reserve({problem.batch_entries(), problem.kv_heads, problem.rows_k,
+                              i64{problem.head_dim} + problem.value_dim, sizeof(float)});
+    }
+  }
+
+  void run(const Buffers& buffers) const override {
+    const rules::Batch batch = batch_of(problem(), buffers);
+    check_index_data(batch);
+    auto* workspace = static_cast<std::byte*>(buffers.workspace);
+    Call call = describe(buffers);
+    place_sums(call, workspace);
+    auto* turns = reinterpret_cast<int*>(workspace + turns_offset_);
+    std::fill_n(turns, turns_in_head_ * problem().kv_heads, 0);
+
+    run_team(threads(), [&](Worker& worker) {
+      int* next_turns = turns;
+      for (int slot = 0; slot < batch.slots(); ++slot) {
+        const Sequence sequence = batch.at(slot);
+        share_tiles(call, worker, scratch_of(buffers, worker), sequence, next_turns);
+        share_zeros(call, worker, sequence);
+        next_turns += ceil_div(sequence.k.length, kernels().backward_keys);
+      }
+    });
+  }
+
+ private:
+  // fp32 gradients are their own sums, and a single tile needs none.
+  void place_sums(Call& call, std::byte* workspace) const {
+    call.dk_sums = call.dk;
+    call.dv_sums = call.dv;
+    if (!own_sums_) return;
+    constexpr i64 kBytes = sizeof(float);
+    const i64 row = (i64{call.dk.width} + call.dv.width) * kBytes;
+    const i64 head = row * problem().rows_k;
+    call.dk_sums = {workspace + sums_offset_,
+                    FOVEATE_FLOAT32,
+                    call.dk.width,
+                    head * problem().kv_heads,
+                    row,
+                    head,
+                    kBytes};
+    call.dv_sums = call.dk_sums;
+    call.dv_sums.data += call.dk.width * kBytes;
+    call.dv_sums.width = call.dv.width;
+  }
+
+  i64 tiles_of(const Sequence& sequence) const {
+    return ceil_div<i64>(rows_of(sequence), tiling().tile_rows);
+  }
+
+  // The key tiles that a query tile adds to; none if there is no such tile.
+  Range key_tiles(const Sequence& sequence, i64 tile) const {
+    if (tile < 0 || tile >= tiles_of(sequence)) return {0, 0};
+    const Range keys = keys_seen_by(tile_of(sequence, 0, tile));
+    const int unit = kernels().backward_keys;
+    return {keys.begin / unit * unit, lesser(round_up(keys.end, unit), sequence.k.length)};
+  }
+
+  // Heads vary fastest, so threads seldom wait for a turn unless heads are few. The last tiles come
+  // first: under a causal mask they are the longest.
+  void share_tiles(const Call& call, Worker& worker, std::byte* scratch, const Sequence& sequence,
+                   int* turns) const {
+    const i64 tiles = tiles_of(sequence);
+    const int kv_heads = problem().kv_heads;
+    worker.share(tiles * kv_heads, [&](i64 task) {
+      const int kv_head = static_cast<int>(task % kv_heads);
+      const i64 turn = task / kv_heads;
+      const i64 tile = tiles - 1 - turn;
+      kernels().backward(call,
+                         {.rows = tile_of(sequence, kv_head, tile),
+                          .decoded = decodes(sequence),
+                          .keys = key_tiles(sequence, tile),
+                          .keys_of_previous = key_tiles(sequence, tile + 1),
+                          .keys_of_next = key_tiles(sequence, tile - 1),
+                          .turn = static_cast<int>(turn),
+                          .turns = turns + kv_head * turns_in_head_},
+                         scratch);
+    });
+  }
+
+  // Padding, and the keys before and after all that any tile adds to.
+  void share_zeros(const Call& call, Worker& worker, const Sequence& sequence) const {
+    share_fill(worker, call.dq, sequence, Side::kQuery, {sequence.q.length, sequence.q.span},
+               problem().heads);
+    const Range before{0, key_tiles(sequence, 0).begin};
+    const Range after{key_tiles(sequence, tiles_of(sequence) - 1).end, sequence.k.span};
+    for (const Range keys : {before, after}) {
+      share_fill(worker, call.dk, sequence, Side::kKey, keys, problem().kv_heads);
+      share_fill(worker, call.dv, sequence, Side::kKey, keys, problem().kv_heads);
+    }
+  }
+
+  i64 turns_in_head_ = 0;
+  std::size_t turns_offset_ = 0;
+  bool own_sums_ = false;
+  std::size_t sums_offset_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Plan> plan_backward(const Problem& problem, const Kernels& kernels) {
+  return std::make_unique<Backward>(problem, kernels);
+}
+
+}  // namespace foveate::cpu

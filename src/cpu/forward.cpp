@@ -1,0 +1,220 @@
+// Shares out forward: a task for each tile of query rows, and for each split of a short sequence's
+// long keys.
+#include <array>
+#include <limits>
+
+#include "cpu/pass.hpp"
+
+namespace foveate::cpu {
+namespace {
+
+constexpr int kMostDecodeHeads = 8;
+constexpr int kMostSplitRows = 256;  // more rows than this fill the cores with tiles
+constexpr int kLeastSplitKeys = 1024;
+constexpr int kMostSplits = 64;
+constexpr int kMostPartials = 2048;  // rows times splits, for each KV head
+
+// How a sequence's keys are split. This decides the order of its sums, so it depends on nothing but
+// the sequence's own rows and keys.
+class Splits {
+ public:
+  Splits(i64 rows, Range keys) : keys_(keys), start_(keys.begin / kSplitUnit * kSplitUnit) {
+    const int wanted = most(rows, keys.size());
+    length_ = greater(round_up(ceil_div(keys.end - start_, wanted), kSplitUnit), kSplitUnit);
+  }
+
+  static int most(i64 rows, int keys) {
+    if (rows > kMostSplitRows) return 1;
+    return clamped(keys / kLeastSplitKeys, 1,
+                   lesser(kMostSplits, kMostPartials / static_cast<int>(rows)));
+  }
+
+  int count() const { return greater(ceil_div(keys_.end - start_, length_), 1); }
+  Range at(int split) const {
+    return keys_.meet({start_ + split * length_, start_ + (split + 1) * length_});
+  }
+
+ private:
+  Range keys_;
+  int start_;
+  int length_;
+};
+
+// All query rows of some consecutive KV heads, whose partial results are split by split, then head
+// by head.
+struct SplitHeads {
+  QueryRows rows;
+  int kv_heads;
+  int splits;
+  float* partials;
+
+  i64 rows_in_split() const { return i64{kv_heads} * rows.count; }
+};
+
+// The partial results that wait to be merged. Their room is fixed, so a large batch goes through it
+// in waves. Every worker keeps its own, equal account.
+class Wave {
+ public:
+  Wave(const Kernels& kernels, const Call& call, Worker& worker, float* room, i64 room_rows)
+      : kernels_(&kernels),
+        call_(&call),
+        worker_(&worker),
+        room_(room),
+        room_rows_(room_rows),
+        row_floats_(partial_floats(call.out.width)) {}
+
+  // Gives the heads their room.
+  const SplitHeads& admit(SplitHeads heads) {
+    const i64 rows = heads.rows_in_split() * heads.splits;
+    if (count_ == waiting_.size() || used_rows_ + rows > room_rows_) {
+      merge();
+      worker_->wait_for_all();
+    }
+    heads.partials = room_ + used_rows_ * row_floats_;
+    used_rows_ += rows;
+    return waiting_[count_++] = heads;
+  }
+
+  float* partials(const SplitHeads& heads, int split, i64 row) const {
+    return heads.partials + (split * heads.rows_in_split() + row) * row_floats_;
+  }
+
+  void merge() {
+    if (count_ == 0) return;
+    worker_->wait_for_all();
+    for (std::size_t i = 0; i < count_; ++i) {
+      const SplitHeads& heads = waiting_[i];
+      worker_->share(heads.rows_in_split(), [&](i64 row) {
+        const int kv_head = heads.rows.kv_head + static_cast<int>(row / heads.rows.count);
+        kernels_->merge(*call_, {{heads.rows.sequence, kv_head, row % heads.rows.count, 1},
+                                 partials(heads, 0, row),
+                                 heads.splits,
+                                 heads.rows_in_split() * row_floats_});
+      });
+    }
+    count_ = 0;
+    used_rows_ = 0;
+  }
+
+ private:
+  const Kernels* kernels_;
+  const Call* call_;
+  Worker* worker_;
+  float* room_;
+  i64 room_rows_;
+  i64 row_floats_;
+  i64 used_rows_ = 0;
+  std::array<SplitHeads, 64> waiting_;
+  std::size_t count_ = 0;
+};
+
+class Forward final : public Pass {
+ public:
+  Forward(const Problem& problem, const Kernels& kernels) : Pass(problem, kernels) {
+    const i64 rows = i64{problem.rows_q} * problem.group_size();
+    // The most splits that any sequence can have, and the fewest rows that it then has.
+    const i64 fewest = problem.ragged() ? problem.group_size() : greater(rows, i64{1});
+    const int splits = Splits::most(fewest, problem.rows_k);
+    const int tasks_in_tile = Splits::most(greater(rows, i64{1}), problem.rows_k);
+    choose_tiling({kernels.forward_rows, kernels.panel,
+                   threads() == 1 ? 1 : ceil_div(4 * i64{threads()}, i64{tasks_in_tile})},
+                  lesser(problem.kv_heads, kMostDecodeHeads), kernels.forward_scratch);
+    if (splits > 1) {
+      const double needed = 1.0 * problem.sequences * problem.kv_heads *
+                            static_cast<double>(lesser<i64>(rows * splits, kMostPartials));
+      room_rows_ =
+          static_cast<i64>(lesser(needed, greater(1.0 * kMostPartials, 512.0 * threads())));
+    }
+    room_offset_ = reserve({room_rows_, partial_floats(problem.value_dim), sizeof(float)});
+  }
+
+  void run(const Buffers& buffers) const override {
+    const rules::Batch batch = batch_of(problem(), buffers);
+    check_index_data(batch);
+    const Call call = describe(buffers);
+    auto* room =
+        reinterpret_cast<float*>(static_cast<std::byte*>(buffers.workspace) + room_offset_);
+    run_team(threads(), [&](Worker& worker) {
+      Wave wave(kernels(), call, worker, room, room_rows_);
+      const Walk walk{call, worker, wave, scratch_of(buffers, worker)};
+      for (int slot = 0; slot < batch.slots(); ++slot) share_sequence(walk, batch.at(slot));
+      wave.merge();
+    });
+  }
+
+ private:
+  struct Walk {
+    const Call& call;
+    Worker& worker;
+    Wave& wave;
+    std::byte* scratch;
+  };
+
+  void share_sequence(const Walk& walk, const Sequence& sequence) const {
+    const Range padding{sequence.q.length, sequence.q.span};
+    share_fill(walk.worker, walk.call.out, sequence, Side::kQuery, padding, problem().heads);
+    share_fill(walk.worker, walk.call.lse, sequence, Side::kQuery, padding, problem().heads,
+               -std::numeric_limits<float>::infinity());
+    const i64 rows = rows_of(sequence);
+    if (rows == 0) return;
+    if (rows <= kMostSplitRows) {
+      const QueryRows all{sequence, 0, 0, static_cast<int>(rows)};
+      const Splits splits(rows, keys_seen_by(all));
+      if (splits.count() > 1) return share_splits(walk, all, splits);
+    }
+    share_tiles(walk, sequence);
+  }
+
+  // The last tiles come first: under a causal mask they are the longest.
+  void share_tiles(const Walk& walk, const Sequence& sequence) const {
+    const int together = heads_together(sequence, 1);
+    const i64 blocks = ceil_div(problem().kv_heads, together);
+    const i64 tiles = ceil_div<i64>(rows_of(sequence), tiling().tile_rows);
+    walk.worker.share(tiles * blocks, [&](i64 task) {
+      const int kv_head = static_cast<int>(task % blocks) * together;
+      const QueryRows rows = tile_of(sequence, kv_head, tiles - 1 - task / blocks);
+      attend(walk,
+             {rows, lesser(together, problem().kv_heads - kv_head), keys_seen_by(rows), nullptr});
+    });
+  }
+
+  void share_splits(const Walk& walk, QueryRows all, const Splits& splits) const {
+    const int fitting = static_cast<int>(room_rows_ / (i64{all.count} * splits.count()));
+    const int together = lesser(heads_together(all.sequence, splits.count()), fitting);
+    const int tiles = ceil_div(all.count, tiling().tile_rows);
+    for (; all.kv_head < problem().kv_heads; all.kv_head += together) {
+      const SplitHeads& heads = walk.wave.admit(
+          {all, lesser(together, problem().kv_heads - all.kv_head), splits.count(), nullptr});
+      walk.worker.share(i64{tiles} * splits.count(), [&](i64 task) {
+        const int split = static_cast<int>(task / tiles);
+        const QueryRows rows = tile_of(all.sequence, all.kv_head, task % tiles);
+        attend(walk, {rows, heads.kv_heads, splits.at(split),
+                      walk.wave.partials(heads, split, rows.first)});
+      });
+    }
+  }
+
+  // As many as still leave every thread a few tasks.
+  int heads_together(const Sequence& sequence, int splits) const {
+    if (!decodes(sequence)) return 1;
+    const i64 alike = problem().ragged() ? 1 : problem().sequences;
+    const i64 tasks = alike * problem().kv_heads * splits;
+    return static_cast<int>(clamped<i64>(tasks / (2 * i64{threads()}), 1, tiling().decode_heads));
+  }
+
+  void attend(const Walk& walk, const ForwardTask& task) const {
+    (decodes(task.rows.sequence) ? kernels().decode : kernels().forward)(walk.call, task,
+                                                                         walk.scratch);
+  }
+
+  i64 room_rows_ = 0;
+  std::size_t room_offset_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Plan> plan_forward(const Problem& problem, const Kernels& kernels) {
+  return std::make_unique<Forward>(problem, kernels);
+}
+
+}  // namespace foveate::cpu

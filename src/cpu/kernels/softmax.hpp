@@ -1,0 +1,123 @@
+// The running softmax of forward and decode, and what becomes of a row when its keys are done.
+#pragma once
+
+#include "cpu/kernels/logits.hpp"
+#include "cpu/kernels/rows.hpp"
+#include "cpu/kernels/scratch.hpp"
+
+namespace foveate::cpu::FOVEATE_TARGET {
+
+// What to subtract from logits. A row that has seen no key yet must not take -inf from -inf.
+FOVEATE_INLINE Floats offset_for(Floats largest) {
+  return largest == -kInfinity ? Floats{} : largest;
+}
+
+// The state of the lanes of one line. Lanes with the same query share their maximum, but each has
+// its own part of the sum.
+struct Softmax {
+  float largest[kPanel];
+  float sum[kPanel];
+  float rescale[kPanel];  // what the latest step did to all earlier weights
+
+  void reset() {
+    fill(largest, kPanel, -kInfinity);
+    fill(sum, kPanel, 0);
+  }
+
+  // Takes in a tile of dot products, an even number of lines, and overwrites it. Hands its weights
+  // to put(line number, that line, the next line).
+  template <int kRows, class Put>
+  FOVEATE_INLINE void step(const Logits& given, Range keys, float* tile, Put put) {
+    constexpr int kKeysInLine = kPanel / kRows;
+    const Logits logits = given;
+    const int lines = (keys.end - keys.begin) / kKeysInLine;
+    const Line before = load_line(largest);
+    Line top = before;
+    for (int line = 0; line < lines; line += 2) {
+      float* at = tile + i64{line} * kPanel;
+      const int key = keys.begin + line * kKeysInLine;
+      const Line first = logits(load_line(at), key);
+      const Line second = logits(load_line(at + kPanel), key + kKeysInLine);
+      store_line(at, first);
+      store_line(at + kPanel, second);
+      top = {maximum(maximum(first.low, second.low), top.low),
+             maximum(maximum(first.high, second.high), top.high)};
+    }
+    if constexpr (kRows < kPanel) {
+      top.low = top.high = maximum_modulo<kRows>(maximum(top.low, top.high));
+    }
+    store_line(largest, top);
+
+    const Line offset{offset_for(top.low), offset_for(top.high)};
+    Line added{};
+    for (int line = 0; line < lines; line += 2) {
+      const float* at = tile + i64{line} * kPanel;
+      const Line first = exponential_less(load_line(at), offset);
+      const Line second = exponential_less(load_line(at + kPanel), offset);
+      added = {added.low + (first.low + second.low), added.high + (first.high + second.high)};
+      put(line, first, second);
+    }
+    const Line factor = exponential_less(before, offset);
+    store_line(rescale, factor);
+    store_line(sum, {multiply_add(load(sum), factor.low, added.low),
+                     multiply_add(load(sum + kLanes), factor.high, added.high)});
+  }
+};
+
+struct RowState {
+  float largest;
+  float sum;
+  float* weighted;  // the values, weighted and summed; padded to whole lines
+};
+
+inline void write_results(const Call& call, const QueryRows& rows, int index, RowState state) {
+  const Query query = query_at(call, rows, index);
+  const bool blind = state.sum == 0;
+  // A NaN in a hidden value may have got into the sums.
+  if (blind) fill(state.weighted, padded(call.out.width), 0);
+  write_row(call.out, row_of(call.out, rows, query), state.weighted, blind ? 1 : state.sum);
+  if (call.lse.data != nullptr) {
+    store(row_of(call.lse, rows, query),
+          blind ? -kInfinity : state.largest + __builtin_logf(state.sum));
+  }
+}
+
+// `head` counts from the task's first KV head.
+inline void finish_row(const Call& call, const ForwardTask& task, int head, int index,
+                       RowState state) {
+  if (task.partials == nullptr) {
+    QueryRows rows = task.rows;
+    rows.kv_head += head;
+    write_results(call, rows, index, state);
+    return;
+  }
+  const int width = call.out.width;
+  float* partial = task.partials + (i64{head} * task.rows.count + index) * partial_floats(width);
+  __builtin_memcpy(partial, state.weighted, padded(width) * sizeof(float));
+  float* statistics = partial + partial_floats(width) - 2;
+  statistics[0] = state.largest;
+  statistics[1] = state.sum;
+}
+
+// Sums into the first split.
+inline void merge(const Call& call, const MergeTask& task) {
+  const int width = call.out.width;
+  const float* statistics = task.partials + partial_floats(width) - 2;
+  RowState total{-kInfinity, 0, task.partials};
+  for (int split = 0; split < task.splits; ++split) {
+    total.largest = greater(total.largest, statistics[split * task.split_stride]);
+  }
+  for (int split = 0; split < task.splits; ++split) {
+    const i64 at = split * task.split_stride;
+    const Floats factor = exponential(statistics[at] - offset_for(splat(total.largest)));
+    total.sum += statistics[at + 1] * factor[0];
+    for (int column = 0; column < padded(width); column += kLanes) {
+      const Floats earlier = split == 0 ? Floats{} : load(total.weighted + column);
+      store(total.weighted + column,
+            multiply_add(load(task.partials + at + column), factor, earlier));
+    }
+  }
+  write_results(call, task.row, 0, total);
+}
+
+}  // namespace foveate::cpu::FOVEATE_TARGET

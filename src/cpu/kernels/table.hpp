@@ -1,0 +1,34 @@
+// Gathers a target's kernels. Include it after the target's primitives and one product_*.hpp.
+#pragma once
+
+#include "cpu/instruction_sets.hpp"
+#include "cpu/kernels/backward.hpp"
+#include "cpu/kernels/decode.hpp"
+#include "cpu/kernels/forward.hpp"
+
+namespace foveate::cpu::FOVEATE_TARGET {
+
+inline std::size_t forward_scratch(const Tiling& tiling) {
+  return greater(scratch_bytes<ForwardTile>(tiling), scratch_bytes<DecodeTile>(tiling));
+}
+
+// A constant, so that loading the library runs none of the target's instructions.
+consteval Kernels table(const char* name) {
+  return {
+      .name = name,
+      .panel = kPanel,
+      .decode_rows = kDecodeRows,
+      // Machines with 16 lanes have at least 1 MB of second-level cache for each core.
+      .forward_rows = kLanes == 16 ? 512 : 256,
+      .backward_rows = kLanes == 16 ? 128 * kPerWord : 64,
+      .backward_keys = kBackwardKeys,
+      .forward_scratch = forward_scratch,
+      .backward_scratch = scratch_bytes<BackwardTile>,
+      .forward = forward,
+      .decode = decode,
+      .merge = merge,
+      .backward = backward,
+  };
+}
+
+}  // namespace foveate::cpu::FOVEATE_TARGET

@@ -1,0 +1,143 @@
+#include "cpu/pass.hpp"
+
+#include <omp.h>
+
+#include <cstring>
+
+#include "core/error.hpp"
+
+namespace foveate::cpu {
+namespace {
+
+i64 bytes_in(foveate_dtype dtype) { return dtype == FOVEATE_FLOAT32 ? 4 : 2; }
+
+// All of the caller's threads or just one: OpenMP ends the threads that a smaller team leaves out,
+// and the caller's next parallel region would have to start them again.
+int threads_for(const Problem& problem) {
+  constexpr double kWorthWaking = 2e5;  // multiply-adds
+  const double rows = greater(1.0 * problem.rows_q * problem.group_size(), 8.0);
+  const double work = rows * greater(problem.rows_k, 1) * problem.batch_entries() *
+                      problem.kv_heads * (1.0 * problem.head_dim + problem.value_dim);
+  if (work < kWorthWaking) return 1;
+  return problem.threads > 0 ? problem.threads : omp_get_max_threads();
+}
+
+}  // namespace
+
+Pass::Pass(const Problem& problem, const Kernels& kernels)
+    : problem_(problem), kernels_(&kernels), threads_(threads_for(problem)) {}
+
+std::string Pass::summary() const {
+  return concat("cpu ", problem_.direction == FOVEATE_FORWARD ? "forward" : "backward", ": ",
+                kernels_->name, " kernels, tiles of ", tiling_.tile_rows, " query rows, ", threads_,
+                threads_ == 1 ? " thread" : " threads");
+}
+
+void Pass::choose_tiling(TileChoice choice, int decode_heads,
+                         std::size_t (*scratch)(const Tiling&)) {
+  const i64 panel = kernels_->panel;
+  const i64 dims = i64{problem_.head_dim} + problem_.value_dim;
+  const i64 rows = i64{problem_.rows_q} * problem_.group_size();
+  const double all_rows = 1.0 * problem_.rows_q * problem_.heads * problem_.batch_entries();
+  i64 tile = choice.best_rows * i64{256} / greater(dims, i64{128});
+  while (tile > choice.least_rows && all_rows < static_cast<double>(tile * choice.wanted_tasks)) {
+    tile /= 2;
+  }
+  // As many tiles as that size takes, but even ones.
+  tile = greater(tile / panel, i64{1}) * panel;
+  if (rows > 0) tile = round_up(ceil_div(rows, ceil_div(rows, tile)), panel);
+
+  tiling_ = {problem_.head_dim, problem_.value_dim, static_cast<int>(tile), decode_heads};
+  scratch_bytes_ = round_up<std::size_t>(scratch(tiling_), FOVEATE_WORKSPACE_ALIGNMENT);
+  scratch_offset_ = reserve({threads_, static_cast<i64>(scratch_bytes_)});
+}
+
+std::size_t Pass::reserve(std::initializer_list<i64> factors) {
+  constexpr i64 kMostBytes = i64{1} << 60U;
+  i64 bytes = 1;
+  for (const i64 factor : factors) {
+    if (__builtin_mul_overflow(bytes, factor, &bytes) || bytes > kMostBytes) {
+      fail(FOVEATE_OUT_OF_MEMORY, "the workspace would be larger than any address space");
+    }
+  }
+  const std::size_t offset = workspace_bytes_;
+  workspace_bytes_ += round_up<std::size_t>(bytes, FOVEATE_WORKSPACE_ALIGNMENT);
+  return offset;
+}
+
+Call Pass::describe(const Buffers& buffers) const {
+  const auto tensor = [&](Operand operand, foveate_dtype dtype, int width) {
+    const Layout& layout = problem_.layouts[operand];
+    if (!layout.present) return Tensor{};
+    const i64 bytes = bytes_in(dtype);
+    return Tensor{static_cast<std::byte*>(buffers.data[operand]),
+                  dtype,
+                  width,
+                  layout.batch * bytes,
+                  layout.row * bytes,
+                  layout.head * bytes,
+                  width == 1 ? bytes : layout.dim * bytes};
+  };
+  const auto like_k = [&](Operand name) { return tensor(name, problem_.dtype, problem_.head_dim); };
+  const auto like_v = [&](Operand name) {
+    return tensor(name, problem_.dtype, problem_.value_dim);
+  };
+  return {.tiling = tiling_,
+          .group = problem_.group_size(),
+          .band = problem_.band,
+          .scores = problem_.scores,
+          .q = like_k(Operand::kQ),
+          .k = like_k(Operand::kK),
+          .v = like_v(Operand::kV),
+          .out = like_v(Operand::kOut),
+          .lse = tensor(Operand::kLse, FOVEATE_FLOAT32, 1),
+          .dout = like_v(Operand::kDout),
+          .dlse = tensor(Operand::kDlse, FOVEATE_FLOAT32, 1),
+          .dq = like_k(Operand::kDq),
+          .dk = like_k(Operand::kDk),
+          .dv = like_v(Operand::kDv),
+          .dk_sums = {},
+          .dv_sums = {}};
+}
+
+std::byte* Pass::scratch_of(const Buffers& buffers, const Worker& worker) const {
+  return static_cast<std::byte*>(buffers.workspace) + scratch_offset_ +
+         worker.index() * scratch_bytes_;
+}
+
+QueryRows Pass::tile_of(const Sequence& sequence, int kv_head, i64 tile) const {
+  const i64 first = tile * tiling_.tile_rows;
+  return {sequence, kv_head, first,
+          static_cast<int>(lesser<i64>(tiling_.tile_rows, rows_of(sequence) - first))};
+}
+
+Range Pass::keys_seen_by(const QueryRows& rows) const {
+  const rules::Visibility visibility{problem_.band, rows.sequence.q.length, rows.sequence.k.length};
+  const i64 group = problem_.group_size();
+  const Range positions{static_cast<int>(rows.first / group),
+                        static_cast<int>(ceil_div(rows.first + rows.count, group))};
+  const Range keys = visibility.reach(Side::kQuery, positions).any;
+  return keys.empty() ? Range{0, 0} : keys;
+}
+
+void share_fill(Worker& worker, const Tensor& tensor, const Sequence& sequence, Side side,
+                Range positions, int heads, float value) {
+  constexpr int kRowsInTask = 256;
+  if (tensor.data == nullptr) return;
+  const i64 bytes = bytes_in(tensor.dtype);
+  const auto fill_row = [&](std::byte* row) {
+    if (value == 0 && tensor.element == bytes) {
+      std::memset(row, 0, tensor.width * bytes);
+      return;
+    }
+    for (int i = 0; i < tensor.width; ++i) std::memcpy(row + i * tensor.element, &value, bytes);
+  };
+  worker.share(ceil_div(positions.size(), kRowsInTask), [&](i64 task) {
+    const int first = positions.begin + static_cast<int>(task) * kRowsInTask;
+    for (int row = first; row < lesser(first + kRowsInTask, positions.end); ++row) {
+      for (int head = 0; head < heads; ++head) fill_row(tensor.at(sequence, side, row, head));
+    }
+  });
+}
+
+}  // namespace foveate::cpu

@@ -1,0 +1,72 @@
+// What the plans of the two passes have in common.
+#pragma once
+
+#include <cstddef>
+#include <initializer_list>
+#include <memory>
+#include <string>
+
+#include "core/backend.hpp"
+#include "cpu/team.hpp"
+#include "cpu/work.hpp"
+
+namespace foveate::cpu {
+
+std::unique_ptr<Plan> plan_forward(const Problem& problem, const Kernels& kernels);
+std::unique_ptr<Plan> plan_backward(const Problem& problem, const Kernels& kernels);
+
+class Pass : public Plan {
+ public:
+  std::size_t workspace_bytes() const final { return workspace_bytes_; }
+  std::string summary() const final;
+
+ protected:
+  // The tile is `best_rows` at head dim 128, and shrinks until there are `wanted_tasks` of them.
+  struct TileChoice {
+    int best_rows;
+    int least_rows;
+    i64 wanted_tasks;
+  };
+
+  Pass(const Problem& problem, const Kernels& kernels);
+
+  const Problem& problem() const { return problem_; }
+  const Kernels& kernels() const { return *kernels_; }
+  int threads() const { return threads_; }
+  const Tiling& tiling() const { return tiling_; }
+
+  // Fixes the tiling, and reserves each thread's scratch.
+  void choose_tiling(TileChoice choice, int decode_heads, std::size_t (*scratch)(const Tiling&));
+
+  // Adds the product of `factors` to the workspace, and returns the offset of those bytes.
+  std::size_t reserve(std::initializer_list<i64> factors);
+
+  Call describe(const Buffers& buffers) const;
+  std::byte* scratch_of(const Buffers& buffers, const Worker& worker) const;
+
+  // A sequence's query rows for each KV head.
+  i64 rows_of(const Sequence& sequence) const {
+    return i64{sequence.q.length} * problem_.group_size();
+  }
+  bool decodes(const Sequence& sequence) const {
+    return rows_of(sequence) <= kernels_->decode_rows;
+  }
+  QueryRows tile_of(const Sequence& sequence, int kv_head, i64 tile) const;
+  Range keys_seen_by(const QueryRows& rows) const;
+
+ private:
+  Problem problem_;
+  const Kernels* kernels_;
+  int threads_;
+  Tiling tiling_{};
+  std::size_t scratch_offset_ = 0;
+  std::size_t scratch_bytes_ = 0;
+  std::size_t workspace_bytes_ = 0;
+};
+
+// Lists the tasks that write `value`, which is 0 unless the tensor is fp32, to some of a sequence's
+// rows in all of their heads.
+void share_fill(Worker& worker, const Tensor& tensor, const Sequence& sequence, Side side,
+                Range positions, int heads, float value = 0);
+
+}  // namespace foveate::cpu

@@ -1,0 +1,60 @@
+// Threads that share out a list of tasks which is never stored.
+#pragma once
+
+#include <omp.h>
+
+#include <atomic>
+
+#include "rules/portable.hpp"
+
+namespace foveate::cpu {
+
+// Every worker walks the same list, making the same calls, and runs the tasks whose numbers it has
+// drawn. Tasks start in order, so one may wait for an earlier one, with any number of workers.
+class Worker {
+ public:
+  Worker(std::atomic<i64>& tickets, int index, bool alone)
+      : tickets_(&tickets), index_(index), alone_(alone), ticket_(draw()) {}
+
+  int index() const { return index_; }
+
+  // The list's next `count` tasks are task(0) to task(count - 1).
+  template <class Task>
+  void share(i64 count, Task task) {
+    for (; ticket_ < passed_ + count; ticket_ = draw()) task(ticket_ - passed_);
+    passed_ += count;
+  }
+
+  // Returns when every task listed so far is done.
+  void wait_for_all() const {
+    if (alone_) return;  // the barrier would bind to a parallel region of the caller's
+#pragma omp barrier
+  }
+
+ private:
+  i64 draw() { return tickets_->fetch_add(1, std::memory_order_relaxed); }
+
+  std::atomic<i64>* tickets_;
+  int index_;
+  bool alone_;
+  i64 ticket_;
+  i64 passed_ = 0;
+};
+
+// Calls walk(worker) on at most `threads` threads.
+template <class Walk>
+void run_team(int threads, Walk walk) {
+  alignas(64) std::atomic<i64> tickets{0};
+  if (threads == 1) {
+    Worker worker(tickets, 0, true);
+    walk(worker);
+    return;
+  }
+#pragma omp parallel num_threads(threads)
+  {
+    Worker worker(tickets, omp_get_thread_num(), false);
+    walk(worker);
+  }
+}
+
+}  // namespace foveate::cpu

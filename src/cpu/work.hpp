@@ -1,0 +1,116 @@
+// What the code that shares out the work and the kernels of each instruction set agree on.
+//
+// The kernels are compiled with wider instructions than the machine may have, and the linker keeps
+// any one copy of an inline function. So functions here are either always inlined or out of line.
+#pragma once
+
+#include <cstddef>
+
+#include "core/problem.hpp"
+
+namespace foveate::cpu {
+
+using rules::Sequence;
+
+// An operand. Strides are in bytes.
+struct Tensor {
+  std::byte* data = nullptr;
+  foveate_dtype dtype = FOVEATE_FLOAT32;
+  int width = 0;  // elements in a row
+  i64 batch = 0;
+  i64 row = 0;
+  i64 head = 0;
+  i64 element = 0;
+
+  // The one place where a row is addressed. `position` counts from the sequence's start.
+  [[gnu::always_inline]] std::byte* at(const Sequence& sequence, Side side, int position,
+                                       int head_index) const {
+    const i64 start = side == Side::kQuery ? sequence.q.start : sequence.k.start;
+    return data + (sequence.batch * batch + (start + position) * row + head_index * head);
+  }
+};
+
+// What fixes the size of a thread's scratch memory.
+struct Tiling {
+  int head_dim;
+  int value_dim;
+  int tile_rows;     // the most rows in a task; a multiple of Kernels::panel
+  int decode_heads;  // the most KV heads in a decode task
+};
+
+// One run of a plan.
+struct Call {
+  Tiling tiling;
+  int group;  // query heads for each KV head
+  rules::Band band;
+  rules::Scores scores;
+  Tensor q, k, v, out, lse, dout, dlse, dq, dk, dv;
+  Tensor dk_sums, dv_sums;  // fp32; where backward adds up the query tiles' parts
+};
+
+// The queries that share a KV head are numbered position * group + head, so that any run of them
+// reads its keys once and sees nearly the same ones.
+struct QueryRows {
+  Sequence sequence;
+  int kv_head;
+  i64 first;
+  int count;
+};
+
+// Forward's state for one row over some of its keys: the weighted sum of the values, padded for
+// the widest vectors, and at the very end the largest logit and the sum of the weights.
+[[gnu::always_inline]] inline i64 partial_floats(int value_dim) {
+  return round_up(value_dim, 32) + 16;
+}
+
+struct ForwardTask {
+  QueryRows rows;
+  int kv_heads;  // decode takes the same rows of this many consecutive KV heads
+  Range keys;    // what the rows see, or one split of it
+  // Null unless the keys are split; then the task's rows of partial state, head by head.
+  float* partials;
+};
+
+// Joins the splits of one row and writes its results.
+struct MergeTask {
+  QueryRows row;
+  float* partials;
+  int splits;
+  i64 split_stride;
+};
+
+// Query tiles add their parts of dk and dv to each key tile in a fixed order, last tile first.
+struct BackwardTask {
+  QueryRows rows;
+  bool decoded;  // forward used the decode kernel, which rounds its dot products differently
+  Range keys;    // whole key tiles, as are the next two
+  Range keys_of_previous;  // of the tile that adds just before this one
+  Range keys_of_next;
+  int turn;    // how many query tiles come before this one
+  int* turns;  // for each key tile: the turn that may add to it next
+};
+
+void await_turn(int& current, int turn);
+void pass_turn(int& current, int turn);
+
+// Every kernel's key tile divides this.
+constexpr int kSplitUnit = 256;
+
+// The kernels of one instruction set.
+struct Kernels {
+  const char* name;
+  int panel;          // query rows that go through the registers together
+  int decode_rows;    // decode serves sequences with at most this many rows for each KV head
+  int forward_rows;   // the best tile at head dim 128
+  int backward_rows;  // likewise
+  int backward_keys;
+
+  std::size_t (*forward_scratch)(const Tiling&);  // serves decode too
+  std::size_t (*backward_scratch)(const Tiling&);
+  void (*forward)(const Call&, const ForwardTask&, std::byte* scratch);
+  void (*decode)(const Call&, const ForwardTask&, std::byte* scratch);
+  void (*merge)(const Call&, const MergeTask&);
+  void (*backward)(const Call&, const BackwardTask&, std::byte* scratch);
+};
+
+}  // namespace foveate::cpu
