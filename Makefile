@@ -6,14 +6,14 @@ JOBS ?= $(shell nproc)
 BUILD := build/venv
 # PYTHONPATH could put a checkout, without its compiled parts, before the installed package.
 IN_VENV := env -u PYTHONPATH PATH="$$PWD/.venv/bin:$$PATH"
-# Past 8 workers, start-up time and GPU memory outweigh the gain. Passive OpenMP threads leave the
-# cores to the other workers.
+# Past 8 workers, start-up time and GPU memory outweigh the gain.
 PYTEST := -m pytest --numprocesses auto --maxprocesses 8
-test test-gpu: export OMP_WAIT_POLICY := passive
 export CMAKE_PREFIX_PATH := $(CURDIR)/build/googletest/usr:$(CMAKE_PREFIX_PATH)
 
 sources = $(wildcard $(shell git ls-files --cached --others --exclude-standard $(1)))
 CXX_SOURCES = $(call sources,'*.c' '*.h' '*.cpp' '*.hpp' '*.cu' '*.cuh')
+# clang-tidy comes without omp.h, so it borrows the compiler's.
+CLANG_TIDY = clang-tidy -p $(BUILD) --quiet --extra-arg=-idirafter$$($(CXX) -print-file-name=include)
 
 # Builds the wheel that users get, and installs it in .venv. The argument turns the C++ tests,
 # which share its object files, ON or OFF.
@@ -47,7 +47,7 @@ lint: .venv/has-lint build
 	@$(IN_VENV) clang-format --dry-run --Werror $(CXX_SOURCES)
 	@echo clang-tidy
 	@echo $(filter %.cpp,$(CXX_SOURCES)) | $(IN_VENV) xargs -n 1 -P $(JOBS) \
-		clang-tidy -p $(BUILD) --quiet
+		$(CLANG_TIDY)
 
 format: .venv/has-lint
 	$(IN_VENV) ruff check --select I --fix

@@ -147,12 +147,9 @@ def test_gpu_suites_count_their_work():
     assert "varlen.bwd short h32/8 d128 causal" in cases
 
 
-@pytest.mark.parametrize(
-    ("device", "clock"),
-    [(CPU, clocks.wall_clock), pytest.param(CUDA, clocks.gpu_clock, marks=pytest.mark.gpu)],
-)
 @pytest.mark.filterwarnings("ignore::UserWarning")  # SDPA on why cuDNN declines the CPU
-def test_small_training_cases_agree_with_their_peers(device, clock):
+def test_small_training_cases_agree_with_their_peers(device):
+    device, clock = (CPU, clocks.wall_clock) if device == "cpu" else (CUDA, clocks.gpu_clock)
     heads = training.Heads(query=4, kv=2, dim=128)
     cases = training.dense_cases(2, 130, heads, True, device, clock)
     if device.type == "cuda":  # PyTorch has no packed attention for the CPU

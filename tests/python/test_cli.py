@@ -28,7 +28,7 @@ HEALTHY = {
     "nvrtc": {"version": "13.0", "path": "/lib/[red]/libnvrtc.so.13"},
     "devices": [H100],
     "backends": ["cpu", "hopper"],
-    "cache": {"folder": "/cache", "usable": True, "entries": 3, "bytes": 2_500_000, "error": ""},
+    "cache": {"folder": "/cache", "usable": True, "entries": 3, "bytes": 2_500_000, "error": None},
 }
 
 
@@ -116,7 +116,6 @@ def test_info_names_the_cause_and_the_remedy(info, changes, cause, remedy):
     assert remedy in text
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_bench_runs_a_real_suite(device, tmp_path):
     path = tmp_path / "results.json"
     options = ["--device", device, "--filter", "foveate.attention", "--json", str(path)]

@@ -31,11 +31,8 @@ def curves(example, device, context):
     return [torch.tensor(trainer.losses) for trainer in trainers]
 
 
-@pytest.mark.parametrize(
-    ("device", "context", "gap"),
-    [("cpu", 96, CPU_GAP), pytest.param("cuda", 1024, GPU_GAP, marks=pytest.mark.gpu)],
-)
-def test_loss_falls_and_follows_sdpa(example, device, context, gap):
+def test_loss_falls_and_follows_sdpa(example, device):
+    context, gap = (96, CPU_GAP) if device == "cpu" else (1024, GPU_GAP)
     ours, twin = curves(example, device, context)
     assert ours[-5:].mean() < 0.65 * ours[0]
     assert (ours - twin).abs().max() < gap
