@@ -47,17 +47,20 @@ def forced(
 
 
 # These two accept any rank, so that a wrong one reaches the library, which explains it.
-def out_shape(q: Tensor, v: Tensor) -> tuple[int, ...]:
-    return tuple(q.shape)[:-1] + tuple(v.shape)[-1:]
+def out_shape(q: Tensor, v: Tensor) -> list[int]:
+    shape = [*q.shape]
+    if shape and v.ndim > 0:
+        shape[-1] = v.shape[-1]
+    return shape
 
 
-def lse_shape(q: Tensor) -> tuple[int, ...]:
-    shape = tuple(q.shape)
+def lse_shape(q: Tensor) -> list[int]:
+    shape = [*q.shape]
     return shape[:-3] + shape[-2:-1] + shape[-3:-2]
 
 
 def allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
-    tensor = like.new_empty(shape, dtype=dtype)
+    tensor = like.new_empty(size=shape, dtype=dtype)  # by keyword, which PyTorch parses faster
     if _forced.poison is not None and tensor.is_floating_point():
         tensor.fill_(_forced.poison)
     return tensor
@@ -128,7 +131,7 @@ def _run_in_place(q: Tensor, tensors: _layout.Tensors, options: Options) -> None
 
 def _workspace(like: Tensor, size: int) -> Tensor:
     # Freed as soon as the run is queued. PyTorch reuses it only for later work on this stream.
-    workspace = like.new_empty((size,), dtype=torch.uint8)
+    workspace = like.new_empty(size=(size,), dtype=torch.uint8)
     if _forced.poison is not None:
         workspace.fill_(0xFF)
     return workspace

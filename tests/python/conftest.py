@@ -1,0 +1,113 @@
+"""Markers, and the fixtures that choose a back end.
+
+Each fixture gives the device to put tensors on. While it is active, results and workspace are
+poisoned before every run.
+
+    backend   every back end, and each instruction set of the CPU's
+    device    the CPU and the GPU, for what doesn't depend on the instruction set
+    gpu       the GPU alone
+"""
+
+import contextlib
+import json
+import math
+import os
+
+import pytest
+import torch
+
+from foveate import _launch, _native
+
+INSTRUCTION_SETS = ("generic", "avx2", "avx512", "avx512_bf16", "amx")
+HOPPER = pytest.param("hopper", marks=pytest.mark.gpu)
+GPU_TIMEOUT_SECONDS = 45
+
+
+def pytest_configure(config):
+    for marker in (
+        "gpu: needs a Hopper GPU; skips without one, or fails if FOVEATE_REQUIRE_GPU=1",
+        "large: takes several GB of memory or address space",
+        "sanitizer: a small subset that covers each GPU kernel, for compute-sanitizer",
+    ):
+        config.addinivalue_line("markers", marker)
+
+    # Tests that compile kernels are neighbours, so handing them out in runs would idle workers.
+    if getattr(config.option, "maxschedchunk", 1) is None:
+        config.option.maxschedchunk = 1
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+    torch.set_num_threads(max(1, torch.get_num_threads() // workers))
+
+    # Tolerances follow plain PyTorch's error, which these shortcuts would inflate.
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+
+
+def pytest_make_parametrize_id(val):
+    if isinstance(val, torch.dtype):
+        return str(val).removeprefix("torch.")
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    kept = []
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if any(parameters.get(name) == "hopper" for name in ("backend", "device", "gpu")):
+            if parameters.get("dtype") is torch.float32:
+                continue
+            # A faulty kernel hangs inside the driver, where only a second thread can end the test.
+            seconds = config.getoption("timeout") or GPU_TIMEOUT_SECONDS
+            item.add_marker(pytest.mark.timeout(seconds, method="thread"))
+        kept.append(item)
+    items[:] = kept
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") is None:
+        return
+    if torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0):
+        return
+    if os.environ.get("FOVEATE_REQUIRE_GPU") == "1":
+        pytest.fail("FOVEATE_REQUIRE_GPU=1, but PyTorch sees no Hopper GPU", pytrace=False)
+    pytest.skip("needs a Hopper GPU")
+
+
+@contextlib.contextmanager
+def _instruction_set(name):
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("FOVEATE_CPU_ISA", name)
+            _native.clear_plans()
+            if json.loads(_native.system_report())["cpu"]["instruction_set"] != name:
+                pytest.skip(f"this CPU lacks {name}")
+            yield
+    finally:
+        _native.clear_plans()
+
+
+def _use_backend(request):
+    name, _, instruction_set = request.param.partition("-")
+    with contextlib.ExitStack() as stack:
+        if instruction_set:
+            stack.enter_context(_instruction_set(instruction_set))
+        stack.enter_context(_launch.forced(backend=name, poison=math.nan))
+        yield "cpu" if name == "cpu" else "cuda"
+    if name != "cpu":
+        torch.cuda.synchronize()  # so that a fault is charged to the test that caused it
+        if torch.cuda.memory_reserved() > 2 << 30:
+            torch.cuda.empty_cache()  # workers share the GPU
+
+
+@pytest.fixture(params=["cpu", *(f"cpu-{name}" for name in INSTRUCTION_SETS), HOPPER])
+def backend(request):
+    yield from _use_backend(request)
+
+
+@pytest.fixture(params=["cpu", HOPPER])
+def device(request):
+    yield from _use_backend(request)
+
+
+@pytest.fixture(params=[HOPPER])
+def gpu(request):
+    yield from _use_backend(request)
