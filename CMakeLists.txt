@@ -34,9 +34,8 @@ set(exports ${PROJECT_SOURCE_DIR}/cmake/exports.map)
 target_link_options(foveate PRIVATE LINKER:--version-script=${exports} LINKER:--no-undefined)
 set_target_properties(foveate PROPERTIES LINKER_LANGUAGE CXX LINK_DEPENDS ${exports})
 
-if(NOT SKBUILD)
-  include(cmake/install.cmake)
-endif()
+include(cmake/install.cmake)
+
 if(FOVEATE_PYTHON)
   add_subdirectory(python)
 endif()

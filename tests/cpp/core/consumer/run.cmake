@@ -1,0 +1,25 @@
+# Script: installs BUILD, then builds the manual's example and compares what it prints.
+cmake_minimum_required(VERSION 3.24)
+
+function(run)
+  execute_process(COMMAND ${ARGV} OUTPUT_VARIABLE output ECHO_OUTPUT_VARIABLE
+    COMMAND_ERROR_IS_FATAL ANY)
+  set(output "${output}" PARENT_SCOPE)
+endfunction()
+
+set(work ${BUILD}/consumer)
+file(REMOVE_RECURSE ${work})
+file(READ ${SOURCE}/docs/c-api.md manual)
+string(REGEX MATCH "```c\n([^`]+)```\n\nIt prints `([^`]+)`" found "${manual}")
+file(WRITE ${work}/example.c "${CMAKE_MATCH_1}")
+set(promised "${CMAKE_MATCH_2}\n")
+
+run(${CMAKE_COMMAND} --install ${BUILD} --component dev --prefix ${work}/prefix)
+run(${CMAKE_COMMAND} -S ${CMAKE_CURRENT_LIST_DIR} -B ${work}/build -G ${GENERATOR}
+  -DCMAKE_MAKE_PROGRAM=${MAKE_PROGRAM} -DCMAKE_PREFIX_PATH=${work}/prefix
+  -DCMAKE_C_FLAGS=${FLAGS} -DEXAMPLE=${work}/example.c)
+run(${CMAKE_COMMAND} --build ${work}/build)
+run(${work}/build/example)
+if(NOT output STREQUAL promised)
+  message(FATAL_ERROR "The manual promises ${promised} but the example printed ${output}")
+endif()

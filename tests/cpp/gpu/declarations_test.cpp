@@ -1,0 +1,120 @@
+// Holds the hand-written declarations against NVIDIA's headers. Mismatches fail to compile, but
+// for the names of the driver's symbols, which the fake driver's tests cover.
+#include <gtest/gtest.h>
+
+#include <cstddef>
+#include <type_traits>
+
+#include "gpu/driver.hpp"
+#include "gpu/nvrtc.hpp"
+
+#if __has_include(<cuda.h>) && __has_include(<nvrtc.h>)
+#include <cuda.h>
+#include <nvrtc.h>
+
+namespace foveate::gpu {
+namespace {
+
+// Whether a value of our type can be passed where theirs is expected.
+template <class Ours, class Theirs>
+constexpr bool interchangeable() {
+  if constexpr (std::is_same_v<Ours, Theirs>) {
+    return true;
+  } else if constexpr (std::is_same_v<Ours, cu::Handle>) {
+    return std::is_class_v<std::remove_pointer_t<Theirs>> && std::is_pointer_v<Theirs>;
+  } else if constexpr (std::is_pointer_v<Ours> && std::is_pointer_v<Theirs>) {
+    return interchangeable<std::remove_pointer_t<Ours>, std::remove_pointer_t<Theirs>>();
+  } else if constexpr (std::is_class_v<Ours> && std::is_class_v<Theirs>) {
+    return sizeof(Ours) == sizeof(Theirs) && alignof(Ours) >= alignof(Theirs);
+  } else {
+    return std::is_same_v<Ours, int> && std::is_enum_v<Theirs> && sizeof(Theirs) == sizeof(int);
+  }
+}
+
+template <class Owner, class Result, class... Ours, class TheirResult, class... Theirs>
+constexpr bool agree(Function<Result(Ours...)> Owner::* /*ours*/,
+                     TheirResult (* /*theirs*/)(Theirs...)) {
+  return interchangeable<Result, TheirResult>() && (interchangeable<Ours, Theirs>() && ...);
+}
+
+// Their functions are named only inside decltype, so nothing links against them.
+#define EXPECT_AGREE(ours, theirs) static_assert(agree(ours, decltype(&(theirs)){}))
+
+TEST(Declarations, DriverSignaturesMatch) {
+  EXPECT_AGREE(&Driver::error_name, cuGetErrorName);
+  EXPECT_AGREE(&Driver::error_string, cuGetErrorString);
+  EXPECT_AGREE(&Driver::init, cuInit);
+  EXPECT_AGREE(&Driver::device_count, cuDeviceGetCount);
+  EXPECT_AGREE(&Driver::get_device, cuDeviceGet);
+  EXPECT_AGREE(&Driver::device_name, cuDeviceGetName);
+  EXPECT_AGREE(&Driver::device_attribute, cuDeviceGetAttribute);
+  EXPECT_AGREE(&Driver::retain_primary_context, cuDevicePrimaryCtxRetain);
+  EXPECT_AGREE(&Driver::current_context, cuCtxGetCurrent);
+  EXPECT_AGREE(&Driver::push_context, cuCtxPushCurrent);
+  EXPECT_AGREE(&Driver::pop_context, cuCtxPopCurrent);
+  EXPECT_AGREE(&Driver::load_module, cuModuleLoadData);
+  EXPECT_AGREE(&Driver::get_function, cuModuleGetFunction);
+  EXPECT_AGREE(&Driver::set_function_attribute, cuFuncSetAttribute);
+  EXPECT_AGREE(&Driver::launch, cuLaunchKernelEx);
+  EXPECT_AGREE(&Driver::exchange_capture_mode, cuThreadExchangeStreamCaptureMode);
+  EXPECT_AGREE(&Driver::capture_status, cuStreamIsCapturing);
+  EXPECT_AGREE(&Driver::synchronize, cuStreamSynchronize);
+  EXPECT_AGREE(&Driver::copy_to_host, cuMemcpyDtoHAsync);
+  EXPECT_AGREE(&Driver::encode_tensor_map, cuTensorMapEncodeTiled);
+  static_assert(std::is_same_v<decltype(cuDriverGetVersion), CUresult(int*)>);
+}
+
+TEST(Declarations, NvrtcSignaturesMatch) {
+  EXPECT_AGREE(&Nvrtc::error_string, nvrtcGetErrorString);
+  EXPECT_AGREE(&Nvrtc::get_version, nvrtcVersion);
+  EXPECT_AGREE(&Nvrtc::create, nvrtcCreateProgram);
+  EXPECT_AGREE(&Nvrtc::destroy, nvrtcDestroyProgram);
+  EXPECT_AGREE(&Nvrtc::compile, nvrtcCompileProgram);
+  EXPECT_AGREE(&Nvrtc::log_size, nvrtcGetProgramLogSize);
+  EXPECT_AGREE(&Nvrtc::get_log, nvrtcGetProgramLog);
+  EXPECT_AGREE(&Nvrtc::image_size, nvrtcGetCUBINSize);
+  EXPECT_AGREE(&Nvrtc::get_image, nvrtcGetCUBIN);
+}
+
+TEST(Declarations, ConstantsMatch) {
+  static_assert(Nvrtc::kSuccess == NVRTC_SUCCESS);
+  static_assert(Nvrtc::kOutOfMemory == NVRTC_ERROR_OUT_OF_MEMORY);
+  static_assert(cu::kSuccess == CUDA_SUCCESS);
+  static_assert(cu::kOutOfMemory == CUDA_ERROR_OUT_OF_MEMORY);
+  static_assert(cu::kMultiprocessorCount == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+  static_assert(cu::kL2CacheSize == CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE);
+  static_assert(cu::kCapabilityMajor == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
+  static_assert(cu::kCapabilityMinor == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+  static_assert(cu::kMaxSharedMemoryOptIn == CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
+  static_assert(cu::kMaxDynamicSharedBytes == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);
+  static_assert(cu::kProgrammaticStreamSerialization ==
+                CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
+  static_assert(cu::kCaptureModeRelaxed == CU_STREAM_CAPTURE_MODE_RELAXED);
+  static_assert(cu::kCaptureStatusNone == CU_STREAM_CAPTURE_STATUS_NONE);
+  static_assert(cu::kTensorMapUint16 == CU_TENSOR_MAP_DATA_TYPE_UINT16);
+  static_assert(cu::kTensorMapNoInterleave == CU_TENSOR_MAP_INTERLEAVE_NONE);
+  static_assert(cu::kTensorMapSwizzle128 == CU_TENSOR_MAP_SWIZZLE_128B);
+  static_assert(cu::kTensorMapL2Promotion128 == CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
+  static_assert(cu::kTensorMapZeroFill == CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+}
+
+TEST(Declarations, StructsMatch) {
+  using Config = cu::LaunchConfig;
+  static_assert(interchangeable<cu::LaunchAttribute, CUlaunchAttribute>());
+  static_assert(offsetof(cu::LaunchAttribute, value) == offsetof(CUlaunchAttribute, value));
+  static_assert(offsetof(Config, grid) == offsetof(CUlaunchConfig, gridDimX));
+  static_assert(offsetof(Config, block) == offsetof(CUlaunchConfig, blockDimX));
+  static_assert(offsetof(Config, shared_bytes) == offsetof(CUlaunchConfig, sharedMemBytes));
+  static_assert(offsetof(Config, stream) == offsetof(CUlaunchConfig, hStream));
+  static_assert(offsetof(Config, attributes) == offsetof(CUlaunchConfig, attrs));
+  static_assert(offsetof(Config, attribute_count) == offsetof(CUlaunchConfig, numAttrs));
+}
+
+}  // namespace
+}  // namespace foveate::gpu
+
+#else
+
+TEST(Declarations, MatchTheHeaders) { GTEST_SKIP() << "cuda.h or nvrtc.h wasn't found"; }
+
+#endif

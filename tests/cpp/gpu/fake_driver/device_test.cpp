@@ -1,0 +1,195 @@
+#include "gpu/device.hpp"
+
+#include "core/checked_plan.hpp"
+#include "core/validate.hpp"
+#include "gpu/support.hpp"
+
+#if __has_include(<cuda.h>)
+#include "gpu/fake_driver/fake_driver.hpp"
+
+namespace {
+thread_local int allocations = 0;
+}
+
+// Out of line, or the compiler would see free() given what `new` returned, and warn.
+[[gnu::noinline]] void* operator new(std::size_t size, const std::nothrow_t& /*tag*/) noexcept {
+  ++allocations;
+  return std::malloc(size);
+}
+void* operator new(std::size_t size) {
+  if (void* memory = operator new(size, std::nothrow)) return memory;
+  throw std::bad_alloc();
+}
+[[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
+void operator delete(void* memory, std::size_t /*size*/) noexcept { operator delete(memory); }
+
+namespace foveate::support {
+namespace {
+
+class FakeGpu : public WithNvrtc {
+ protected:
+  FakeGpu() {
+    gpu::driver();  // or its start would take the failure that a test arranges
+    fake = {};
+  }
+
+  FakeDriver& fake = fake_driver();
+  int stream = 0;  // only its address is used
+};
+
+// In a new process, since a driver that has started stays started.
+TEST(FakeGpuDeathTest, ADriverThatFailsToStartIsTriedAgain) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto fail_then_start = [] {
+    fake_driver().next_result = CUDA_ERROR_NO_DEVICE;
+    const bool failed = fails(gpu::device_count, FOVEATE_UNAVAILABLE, "fake text (FAKE_ERROR)");
+    std::_Exit(failed ? gpu::device_count() : 0);
+  };
+  EXPECT_EXIT(fail_then_start(), testing::ExitedWithCode(2), "");
+}
+
+TEST_F(FakeGpu, DescribesDevicesWithoutAContext) {
+  const gpu::DeviceInfo& info = gpu::device_info(1);
+  EXPECT_EQ(info.name, "Fake \"1\"");
+  EXPECT_EQ(
+      (std::array{info.major, info.minor, info.multiprocessors, info.shared_bytes, info.l2_bytes}),
+      (std::array{6, 1, 132, 232448, 52428800}));
+  EXPECT_TRUE(fails([] { gpu::device_info(2); }, FOVEATE_UNAVAILABLE, "visible GPUs is 2"));
+
+  const char* report = nullptr;
+  ASSERT_EQ(foveate_system_report(&report), FOVEATE_OK);
+  EXPECT_TRUE(contains(report, R"("driver": {"version": "13.2"}, "nvrtc": {"version": "1)"));
+  EXPECT_TRUE(contains(report,
+                       R"({"index": 1, "name": "Fake \"1\"", "capability": "6.1", )"
+                       R"("multiprocessors": 132, "backends": [], "obstacles": ["hopper: )"));
+  EXPECT_TRUE(contains(report, R"("usable": true, "entries": 0, "bytes": 0, "error": null}})"));
+  EXPECT_EQ(fake.retains, 0);
+}
+
+TEST_F(FakeGpu, AScopeSwitchesContextOnlyWhenItMust) {
+  {
+    const gpu::DeviceScope outer(0);
+    const gpu::DeviceScope same(0);
+    EXPECT_EQ(fake.depth, 1);
+    const gpu::DeviceScope other(1);
+    EXPECT_EQ(fake.depth, 2);
+  }
+  EXPECT_EQ(fake.depth, 0);
+  EXPECT_LE(fake.retains, 2);
+}
+
+TEST_F(FakeGpu, LoadsAKernelOnceADeviceEvenWhileCapturing) {
+  const auto load = [](int device) { gpu::load_kernel(device, tiny_kernel("loaded"), 128, 70000); };
+  fake.stream_capturing = true;
+  fake.next_result = CUDA_ERROR_OUT_OF_MEMORY;
+  EXPECT_TRUE(fails([&] { load(0); }, FOVEATE_OUT_OF_MEMORY, "loading of kernel loaded"));
+  fake.loads = 0;
+  for (const int device : {0, 1, 0, 1}) load(device);
+  EXPECT_EQ(fake.loads, 2);
+  EXPECT_EQ(fake.entry, "loaded");
+  EXPECT_EQ(fake.shared_limit, 70000);
+  EXPECT_EQ(fake.capture_mode, CU_STREAM_CAPTURE_MODE_GLOBAL);
+  EXPECT_EQ(fake.depth, 0);
+}
+
+TEST_F(FakeGpu, LaunchesAsAsked) {
+  const gpu::Kernel kernel = gpu::load_kernel(0, tiny_kernel("launched"), 384, 1024);
+  const gpu::DeviceScope scope(0);
+  const int params = 0;
+  const auto launch = [&](unsigned blocks, gpu::Start start) {
+    gpu::launch(kernel, blocks, &params, &stream, start);
+  };
+  launch(0, gpu::Start::kAfterPrevious);
+  EXPECT_EQ(fake.launches, 0);
+  launch(7, gpu::Start::kAfterPrevious);
+  const CUlaunchConfig& seen = fake.launch;
+  EXPECT_EQ((std::array{seen.gridDimX, seen.gridDimY, seen.gridDimZ, seen.blockDimX, seen.blockDimY,
+                        seen.blockDimZ, seen.sharedMemBytes, seen.numAttrs}),
+            (std::array{7U, 1U, 1U, 384U, 1U, 1U, 1024U, 0U}));
+  EXPECT_EQ(static_cast<void*>(seen.hStream), &stream);
+  EXPECT_EQ(fake.params, &params);
+  launch(7, gpu::Start::kOverlapPrevious);
+  EXPECT_TRUE(fake.overlapped);
+
+  fake.next_result = CUDA_ERROR_LAUNCH_FAILED;
+  EXPECT_TRUE(fails([&] { launch(7, gpu::Start::kAfterPrevious); }, FOVEATE_DEVICE_ERROR,
+                    "cuLaunchKernelEx failed"));
+}
+
+TEST_F(FakeGpu, EncodesTensorMaps) {
+  const gpu::DeviceScope scope(0);
+  const gpu::TensorMapShape shape{4096, {64, 2, 3, 4, 5}, {16, 32, 48, 80}, {64, 1, 2, 3, 4}};
+  union alignas(64) {
+    std::array<char, 128> bytes;
+    FakeTensorMap seen;
+  } map{};
+  gpu::encode_tensor_map(&map, shape);
+  EXPECT_EQ(reinterpret_cast<std::uintptr_t>(map.seen.address), shape.address);
+  EXPECT_EQ(map.seen.sizes, shape.sizes);
+  EXPECT_EQ(map.seen.byte_strides, shape.byte_strides);
+  EXPECT_EQ(map.seen.box, shape.box);
+
+  fake.next_result = CUDA_ERROR_INVALID_VALUE;
+  EXPECT_TRUE(fails([&] { gpu::encode_tensor_map(&map, shape); }, FOVEATE_DEVICE_ERROR,
+                    "byte strides (16, 32, 48, 80)"));
+}
+
+TEST_F(FakeGpu, ChecksIndexDataOnlyWhenAskedAndNotCapturing) {
+  Sample sample;
+  sample.make_packed();
+  sample.set(Operand::kSeqlensK, {2}).strides[0] = 2;
+  const Problem problem = validate(sample.description());
+  std::array offsets{0, 2, 6};
+  std::array lengths{2, -1, 5};
+  Buffers buffers;
+  buffers.data[Operand::kCuSeqlensQ] = buffers.data[Operand::kCuSeqlensK] = offsets.data();
+  buffers.data[Operand::kSeqlensK] = lengths.data();
+  const gpu::DeviceScope scope(0);
+  const auto check = [&](const char* setting) {
+    const ScopedSetting asked("FOVEATE_CHECK", setting);
+    gpu::check_index_data_if_asked(problem, buffers);
+  };
+  check(nullptr);
+  check("0");
+  fake.stream_capturing = true;
+  check("1");
+  EXPECT_EQ(fake.synchronisations, 0);
+
+  fake.stream_capturing = false;
+  EXPECT_TRUE(fails([&] { check("1"); }, FOVEATE_INVALID_INDEX_DATA, "seqlens_k[1] is 5"));
+  lengths[2] = 4;
+  EXPECT_NO_THROW(check("1"));
+}
+
+TEST_F(FakeGpu, ARunAllocatesNothing) {
+  const auto plan = [](const Problem& problem) -> std::unique_ptr<Plan> {
+    const gpu::Kernel kernel = gpu::load_kernel(0, tiny_kernel("frugal"), 32, 0);
+    return std::make_unique<ScriptedPlan>(0, [problem, kernel](const Buffers& buffers) {
+      const gpu::DeviceScope scope(0);
+      gpu::check_index_data_if_asked(problem, buffers);
+      gpu::cu::TensorMap map{};
+      gpu::encode_tensor_map(&map, {});
+      gpu::launch(kernel, 1, &map, buffers.stream, gpu::Start::kOverlapPrevious);
+    });
+  };
+  const Backend backend{"frugal", 1, FOVEATE_DEVICE_CUDA, no_obstacle, plan};
+  const ScopedSetting unchecked("FOVEATE_CHECK", nullptr);
+  Sample sample;
+  sample.make_packed();
+  sample.problem.device_type = FOVEATE_DEVICE_CUDA;
+  const CheckedPlan checked(sample.description(), std::array{&backend});
+  const int before = allocations;
+  checked.run(&sample.problem, nullptr, 0, &stream);
+  EXPECT_EQ(allocations, before);
+  EXPECT_GT(before, 0);
+  EXPECT_EQ(fake.launches, 1);
+}
+
+}  // namespace
+}  // namespace foveate::support
+
+#else
+
+TEST(FakeGpu, StandsInForTheDriver) { GTEST_SKIP() << "cuda.h wasn't found"; }
+
+#endif
