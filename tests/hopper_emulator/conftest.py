@@ -1,0 +1,82 @@
+"""Gives the conformance suite's fixtures the emulated GPU, in a pytest process of its own."""
+
+import importlib
+import math
+import os
+import zlib
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).resolve().parent
+
+TOO_SLOW = {
+    "test_8k_tokens_on_sampled_rows",
+    "test_many_tiles_a_block",
+}
+NEED_CUDA_MEMORY = {"test_memory_beyond_the_results"}
+
+
+def _runs_alone(config):
+    paths = (config.invocation_params.dir / name.partition("::")[0] for name in config.args)
+    return all(path.resolve().is_relative_to(HERE) for path in paths)
+
+
+def pytest_ignore_collect(config):
+    return None if _runs_alone(config) else True
+
+
+def pytest_configure(config):
+    if not _runs_alone(config):
+        return
+    importlib.import_module("emulator")
+    importlib.import_module("torch").set_num_threads(1)
+    for marker in ("quick: the subset that `make test` runs", "gpu", "large", "sanitizer"):
+        config.addinivalue_line("markers", marker)
+
+
+def pytest_make_parametrize_id(val):
+    return str(val).removeprefix("torch.") if type(val).__name__ == "dtype" else None
+
+
+def _parameters(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
+def _is_borrowed(item):
+    return item.path.is_relative_to(HERE) and item.function.__module__ != item.module.__name__
+
+
+def _suits_the_emulator(item):
+    return (
+        "backend" in item.fixturenames
+        and item.get_closest_marker("large") is None
+        and item.originalname not in TOO_SLOW | NEED_CUDA_MEMORY
+        and str(_parameters(item).get("dtype")) != "torch.float32"
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    items[:] = [item for item in items if not _is_borrowed(item) or _suits_the_emulator(item)]
+
+
+@pytest.fixture
+def backend(request, monkeypatch):
+    from foveate import _launch
+
+    # Each test gets another order of warps, and the same one every time.
+    if "FOVEATE_EMULATOR_SEED" not in os.environ:
+        monkeypatch.setenv("FOVEATE_EMULATOR_SEED", str(zlib.crc32(request.node.name.encode()) >> 1))
+    with _launch.forced(backend="hopper", poison=math.nan):
+        yield "cpu:0"  # the CPU to PyTorch, but not to tests that compare it with "cpu"
+
+
+@pytest.fixture
+def device(backend):
+    return backend
+
+
+@pytest.fixture
+def gpu(backend):
+    return backend

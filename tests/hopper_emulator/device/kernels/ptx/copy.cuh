@@ -1,0 +1,32 @@
+// The host's twin of src/kernels/ptx/copy.cuh.
+#pragma once
+
+#include "kernels/ptx/barrier.cuh"
+
+namespace foveate::ptx {
+
+struct Corner {
+  int at[5];
+};
+
+using emulator::commit_stores;
+using emulator::prefetch_map;
+
+inline void load_box(u32 to, const void* map, const Corner& c, Barrier& done) {
+  emulator::load_box(to, map, c.at, done.address());
+}
+
+inline void prefetch_box(const void* map, const Corner&) { prefetch_map(map); }
+
+inline void store_box(const void* map, const Corner& c, u32 from) {
+  emulator::store_box(map, c.at, from);
+}
+
+inline void wait_for_store_reads() { emulator::wait_for_stores(0); }
+inline void fence_async_reads() {}
+
+inline void copy_word(void* to, const void* from, bool read) {
+  emulator::copy_async(shared_address(to), from, 4, read ? 4 : 0);
+}
+
+}  // namespace foveate::ptx

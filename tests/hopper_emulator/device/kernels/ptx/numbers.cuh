@@ -1,0 +1,50 @@
+// The host's twin of src/kernels/ptx/numbers.cuh.
+#pragma once
+
+#include "kernels/common/element.hpp"
+#include "kernels/ptx/thread.cuh"
+
+namespace foveate::ptx {
+
+inline float infinity() { return __builtin_inff(); }
+inline float not_a_number() { return __builtin_bit_cast(float, 0x7fffffff); }
+
+// What .ftz does to an instruction's input and to its result.
+inline float flushed(float x) { return fabsf(x) < __FLT_MIN__ ? __builtin_copysignf(0, x) : x; }
+
+inline float exp2(float x) { return flushed(__builtin_exp2f(x)); }
+inline float log2(float x) { return __builtin_log2f(flushed(x)); }
+inline float reciprocal(float x) { return flushed(1 / flushed(x)); }
+inline float rounded_product(float a, float b) { return a * b; }
+inline u32 low_bits(int count) { return static_cast<u32>((u64{1} << clamped(count, 0, 32)) - 1); }
+
+struct alignas(8) Pair {
+  float low;
+  float high;
+};
+
+template <Element kElement>
+u32 narrowed(float x) {
+  if (x != x) return 0x7fff;
+  if (kElement == Element::kFloat16) return __builtin_bit_cast(u16, static_cast<_Float16>(x));
+  const u32 bits = __builtin_bit_cast(u32, x);
+  return (bits + 0x7fff + (bits >> 16U & 1U)) >> 16U;
+}
+
+template <Element kElement>
+float widened(u16 bits) {
+  if (kElement == Element::kFloat16) return __builtin_bit_cast(_Float16, bits);
+  return __builtin_bit_cast(float, u32{bits} << 16U);
+}
+
+template <Element kElement>
+u32 pack(float low, float high) {
+  return narrowed<kElement>(low) | narrowed<kElement>(high) << 16U;
+}
+
+template <Element kElement>
+Pair unpack(u32 word) {
+  return {widened<kElement>(word & 0xffffU), widened<kElement>(word >> 16U)};
+}
+
+}  // namespace foveate::ptx

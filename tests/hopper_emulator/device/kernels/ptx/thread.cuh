@@ -1,0 +1,79 @@
+// The host's twin of src/kernels/ptx/thread.cuh.
+#pragma once
+
+#include "emulator.hpp"
+
+#define FOVEATE_DEVICE inline
+#define FOVEATE_UNROLL
+#define FOVEATE_NO_UNROLL
+
+namespace foveate::ptx {
+
+inline int lane() { return static_cast<int>(threadIdx.x % 32); }
+
+inline int uniform(int value) {
+  if (emulator::gather("uniform", value)[0] != value) {
+    emulator::fault("the lanes of a warp disagree on a value given to uniform()");
+  }
+  return value;
+}
+
+inline int warp() { return uniform(static_cast<int>(threadIdx.x / 32)); }
+
+inline bool any_lane(bool condition) {
+  return __builtin_memchr(emulator::gather("vote", condition), true, emulator::kLanes) != nullptr;
+}
+
+template <class T>
+T exchange(T value, int lane_xor) {
+  return emulator::gather("shfl", value)[lane() ^ lane_xor];
+}
+
+inline bool elect() {
+  emulator::meet("elect");
+  return lane() == 0;
+}
+
+using emulator::shared_address;
+
+template <class Layout>
+Layout& dynamic_shared() {
+  return *static_cast<Layout*>(emulator::dynamic_shared());
+}
+
+template <int kCount>
+void shrink_registers() {
+  emulator::set_registers(kCount, false);
+}
+
+template <int kCount>
+void grow_registers() {
+  emulator::set_registers(kCount, true);
+}
+
+// Launches never overlap.
+inline void let_next_kernel_start() {}
+inline void wait_for_previous_kernel() {}
+
+struct alignas(16) Words {
+  u32 word[4];
+};
+
+template <class T>
+T* aligned(const void* pointer) {
+  if (reinterpret_cast<u64>(pointer) % sizeof(T) != 0) emulator::fault("misaligned address");
+  return static_cast<T*>(const_cast<void*>(pointer));
+}
+
+inline Words load_global(const void* pointer) { return *aligned<Words>(pointer); }
+inline void store_global(void* pointer, const Words& x) { *aligned<Words>(pointer) = x; }
+
+inline void store_matrices(u32 address, const Words& x) {
+  const u32* rows = emulator::gather("stmatrix", address);
+  for (int matrix = 0; matrix < 4; ++matrix) {
+    char* row = emulator::shared_memory(rows[8 * matrix + lane() / 4], 16, 16);
+    reinterpret_cast<u32*>(row)[lane() % 4] = x.word[matrix];
+  }
+}
+
+}  // namespace foveate::ptx

@@ -1,0 +1,22 @@
+// The CUDA built-ins that kernels use outside kernels/ptx. Comes before every kernel's source.
+#pragma once
+
+#include "emulator.hpp"
+
+#define __device__
+#define __forceinline__ inline
+#define __global__ __attribute__((visibility("default")))
+#define __launch_bounds__(...)
+
+#define threadIdx (::foveate::emulator::place->thread)
+#define blockIdx (::foveate::emulator::place->block)
+#define blockDim (::foveate::emulator::place->threads)
+#define gridDim (::foveate::emulator::place->blocks)
+
+#define fabsf __builtin_fabsf
+#define fmaf __builtin_fmaf
+#define fmaxf __builtin_fmaxf
+#define fminf __builtin_fminf
+
+inline void __syncwarp() { foveate::emulator::meet("__syncwarp"); }
+inline void __syncthreads() { foveate::emulator::named_barrier(0, blockDim.x, true); }

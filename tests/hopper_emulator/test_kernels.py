@@ -1,0 +1,12 @@
+"""The conformance suite, on the Hopper kernels. conftest.py drops what doesn't suit them."""
+
+# ruff: noqa: F403
+from test_conformance import *
+from test_flash_attn import *
+from test_hard_cases import *
+from test_index_data import *
+from test_layouts import *
+from test_repeatability import *
+from test_schedules import *
+from test_sizes import *
+from test_values import *
