@@ -40,7 +40,7 @@ def info(monkeypatch, capsys):
         monkeypatch.setattr(_native, "system_report", lambda: json.dumps(HEALTHY | changes))
         monkeypatch.setattr(torch.version, "cuda", torch_cuda)
         assert main(["info", *options]) == 0
-        return capsys.readouterr().out
+        return " ".join(capsys.readouterr().out.split())
 
     return run
 

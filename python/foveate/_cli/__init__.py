@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from foveate._cli import bench, info
-from foveate._cli.common import UsageError
+from foveate._cli.errors import UsageError
 
 _COMMANDS = {"info": info, "bench": bench}
 

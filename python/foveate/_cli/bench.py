@@ -8,12 +8,13 @@ from pathlib import Path
 
 import torch
 from rich import progress
+from rich.console import Console
 
 import foveate
 from foveate._bench import report
 from foveate._bench.results import Case, Row, run_case
 from foveate._bench.suites import SUITES
-from foveate._cli.common import UsageError, plain_console
+from foveate._cli.errors import UsageError
 
 SUMMARY = "time Foveate beside other attention implementations"
 
@@ -37,7 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
     if device.type == "cuda":
         torch.cuda.set_device(device)
 
-    console, errors = plain_console(), plain_console(stderr=True)
+    console, errors = _plain_console(), _plain_console(stderr=True)
     machine = _describe_machine(device)
     console.print(", ".join(f"{key} {value}" for key, value in machine.items()), soft_wrap=True)
     rows: list[Row] = []
@@ -62,6 +63,11 @@ def run(arguments: argparse.Namespace) -> int:
             return 1
         errors.print(f"Wrote {destination}", soft_wrap=True)
     return 1 if failures else 0
+
+
+def _plain_console(*, stderr: bool = False) -> Console:
+    """Prints text as it is: paths and error messages may hold what looks like rich's markup."""
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
 def _choose_device(name: str | None) -> torch.device:
@@ -110,7 +116,7 @@ def _describe_machine(device: torch.device) -> dict[str, object]:
 
 def _measure(cases: Sequence[Case]) -> Iterator[Row]:
     """Runs the cases under a progress bar, or with a line each where there is no terminal."""
-    console = plain_console(stderr=True)
+    console = _plain_console(stderr=True)
     bar = progress.Progress(
         progress.BarColumn(),
         progress.MofNCompleteColumn(),

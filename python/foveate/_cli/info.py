@@ -2,14 +2,13 @@
 
 import argparse
 import json
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from rich.table import Table
 
 from foveate import _native
-from foveate._cli.common import plain_console
 
 SUMMARY = "show the devices, back ends, compiler and kernel cache, and how to fix what is missing"
 
@@ -28,15 +27,10 @@ def run(arguments: argparse.Namespace) -> int:
         print(json.dumps(report, indent=2))
         return 0
 
-    console = plain_console()
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="bold", no_wrap=True)
-    table.add_column(overflow="fold")
     for label, text in facts(report):
-        table.add_row(label, text)
-    console.print(table)
+        print(f"{label:14}{text}")
     for paragraph in report["advice"]:
-        console.print(f"\n{paragraph}", soft_wrap=True)
+        print(f"\n{textwrap.fill(paragraph, width=80, break_on_hyphens=False)}")
     return 0
 
 
@@ -50,16 +44,16 @@ def facts(report: Report) -> Iterator[tuple[str, str]]:
     yield "Driver", driver.get("error") or f"CUDA {driver['version']}"
     yield "NVRTC", nvrtc.get("error") or f"{nvrtc['version']}, {nvrtc['path']}"
     for device in report["devices"]:
-        lines = [
-            f"{device['name']}, compute capability {device['capability']}, "
-            f"{device['multiprocessors']} multiprocessors",
-            f"served by: {', '.join(device['backends']) or 'no back end'}",
-            *device["obstacles"],
-        ]
-        yield f"GPU {device['index']}", "\n".join(lines)
+        size = f"{device['multiprocessors']} multiprocessors"
+        yield (
+            f"GPU {device['index']}",
+            f"{device['name']}, capability {device['capability']}, {size}",
+        )
+        yield "", f"served by {', '.join(device['backends']) or 'no back end'}"
+        yield from (("", obstacle) for obstacle in device["obstacles"])
     contents = f"{cache['entries']} kernels, {cache['bytes'] / 1e6:.1f} MB"
-    state = contents if cache["usable"] else f"not usable: {cache['error']}"
-    yield "Kernel cache", f"{cache['folder']}\n{state}"
+    yield "Kernel cache", cache["folder"] or "no folder"
+    yield "", contents if cache["usable"] else f"not usable: {cache['error']}"
 
 
 def advice(report: Report) -> Iterator[str]:
@@ -67,8 +61,8 @@ def advice(report: Report) -> Iterator[str]:
         # All else that can be missing matters only to a GPU.
         if "error" in report["driver"]:
             yield (
-                "Foveate will run on the CPU. To use an NVIDIA GPU, install its driver, check that "
-                "`nvidia-smi` lists the GPU, and that CUDA_VISIBLE_DEVICES doesn't hide it."
+                "Foveate will run on the CPU. An NVIDIA GPU needs a working driver: `nvidia-smi` "
+                "must list the GPU, and CUDA_VISIBLE_DEVICES must not hide it."
             )
         else:
             yield "Foveate will run on the CPU: the driver shows no GPU. See CUDA_VISIBLE_DEVICES."
