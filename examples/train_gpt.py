@@ -26,7 +26,8 @@ Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 def foveate_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """q, k, v and the result are (batch, length, heads, dim)."""
-    return foveate.attention(q, k, v, causal=True)
+    out: Tensor = foveate.attention(q, k, v, causal=True)
+    return out
 
 
 def sdpa_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -96,8 +97,8 @@ class Block(nn.Module):
     def forward(self, x: Tensor, attention: Attention) -> Tensor:
         q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)
         x = x + self.projection(attention(self.rotary(q), self.rotary(k), v).flatten(2))
-        update: Tensor = self.mlp(x)
-        return x + update
+        out: Tensor = x + self.mlp(x)
+        return out
 
 
 class GPT(nn.Module):
