@@ -84,8 +84,8 @@ void barrier_wait(u32 barrier, u32 parity) {
 }
 
 void named_barrier(int id, int threads, bool wait) {
-  require(id >= 0 && id < 16 && threads > 0 && threads % kLanes == 0, "named barrier ", id,
-          " for ", threads, " threads");
+  require(id >= 0 && id < 16 && threads > 0 && threads % kLanes == 0, "named barrier ", id, " for ",
+          threads, " threads");
   meet(wait ? "bar.sync" : "bar.arrive");
   if (acts_for_warp()) {
     NamedBarrier& barrier = running.block->named_barriers[id];

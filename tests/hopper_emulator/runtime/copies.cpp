@@ -70,8 +70,8 @@ class Box {
   char* shared_;
 };
 
-void land(Action& copy) {
-  if (copy) std::exchange(copy, nullptr)();
+Copy later(Action action) {
+  return running.block->in_flight.emplace_back(std::make_shared<Action>(std::move(action)));
 }
 
 }  // namespace
@@ -80,19 +80,17 @@ void copy_async(u32 to, const void* from, u32 bytes, u32 read) {
   char* shared = shared_memory(to, bytes, bytes);
   require(reinterpret_cast<std::uintptr_t>(from) % bytes == 0, "cp.async's source is misaligned");
   std::memset(shared, kPoison, bytes);
-  const auto copy = std::make_shared<Action>([=] {
+  running.thread->copies.push_back(later([=] {
     std::memset(shared, 0, bytes);
     std::copy_n(static_cast<const char*>(from), read, shared);
-  });
-  running.thread->copies.push_back(copy);
-  running.block->in_flight.emplace_back([copy] { land(*copy); });
+  }));
 }
 
 void arrive_after_copies(u32 barrier) {
   auto& copies = running.thread->copies;
   std::erase_if(copies, [](const auto& copy) { return !*copy; });
-  running.block->in_flight.emplace_back([copies, barrier] {
-    for (const auto& copy : copies) land(*copy);
+  later([copies, barrier] {
+    std::ranges::for_each(copies, land);
     count_arrival(barrier, 0);
   });
 }
@@ -102,7 +100,7 @@ void prefetch_map(const void* map) { checked_map(map); }
 void load_box(u32 to, const void* map, const int* corner, u32 barrier) {
   const Box box(map, corner, to);
   std::memset(box.shared(), kPoison, box.bytes());
-  running.block->in_flight.emplace_back([box, barrier] {
+  later([box, barrier] {
     std::memset(box.shared(), 0, box.bytes());
     box.each_chunk([](char* shared, char* global, i64 size) { std::memcpy(shared, global, size); });
     count_bytes(barrier, box.bytes());

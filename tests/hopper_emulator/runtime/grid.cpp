@@ -96,7 +96,7 @@ std::unique_ptr<Block> start_block(const Launch& launch, unsigned index, unsigne
 }
 
 void check_finished(const Block& block) {
-  bool busy = !block.in_flight.empty();
+  bool busy = std::ranges::any_of(block.in_flight, [](const Copy& copy) { return bool{*copy}; });
   for (const Warp& warp : block.warps) {
     busy |= !warp.products.empty();
     for (const Thread& thread : warp.lanes) {
@@ -193,7 +193,7 @@ class Grid {
   bool land_a_copy(Block& block) {
     if (block.in_flight.empty()) return false;
     std::swap(block.in_flight[random_() % block.in_flight.size()], block.in_flight.back());
-    block.in_flight.back()();
+    land(block.in_flight.back());
     block.in_flight.pop_back();
     return true;
   }

@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 #include <stdexcept>
+#include <utility>
 #include <vector>
 
 #include "core/error.hpp"
@@ -29,6 +30,13 @@ constexpr u32 swizzled(u32 address) { return address ^ (address >> 7U & 7U) << 4
 
 using Action = std::function<void()>;
 
+// Emptied when it lands, since both the copy engine and a wait may make it land.
+using Copy = std::shared_ptr<Action>;
+
+inline void land(const Copy& copy) {
+  if (*copy) std::exchange(*copy, nullptr)();
+}
+
 struct Thread {
   enum class State { kWaiting, kMeeting, kDone };
 
@@ -40,7 +48,7 @@ struct Thread {
   const void* subject = nullptr;
   u64 value = 0;
 
-  std::vector<std::shared_ptr<Action>> copies;  // each is emptied when it lands
+  std::vector<Copy> copies;
   std::vector<Action> open_stores;
   std::deque<std::vector<Action>> committed_stores;
 };
@@ -74,7 +82,7 @@ struct Block {
 
   GuardedMemory shared;
   std::vector<Warp> warps;
-  std::vector<Action> in_flight;  // copies, which land in any order
+  std::vector<Copy> in_flight;  // land in any order
   std::array<NamedBarrier, 16> named_barriers;
   std::vector<std::vector<Product::Form>> products_of_group;
   int free_registers = 0;

@@ -84,13 +84,32 @@ std::string compile(const Program& program) {
     fs::create_directories(folder / name.parent_path());
     std::ofstream(folder / name) << with_params_by_reference(text);
   }
-  const bool compiled =
-      succeeds({HOST_COMPILER, "-std=c++20", "-O1", "-march=native", "-ffp-contract=off",
-                "-fno-strict-aliasing", "-fno-math-errno", "-fno-exceptions", "-funwind-tables",
-                "-ftrivial-auto-var-init=pattern", "-fvisibility=hidden", "-fPIC", "-shared",
-                "-nostdlib", "-pipe", "-I", DEVICE_FOLDER, "-I", folder / "include", "-include",
-                "prelude.hpp", folder / "kernel.cpp", EMULATOR_FILE, "-o", folder / "kernel.so"},
-               folder / "log");
+  const bool compiled = succeeds({HOST_COMPILER,
+                                  "-std=c++20",
+                                  "-O1",
+                                  "-march=native",
+                                  "-ffp-contract=off",
+                                  "-fno-strict-aliasing",
+                                  "-fno-math-errno",
+                                  "-fno-exceptions",
+                                  "-funwind-tables",
+                                  "-ftrivial-auto-var-init=pattern",
+                                  "-fvisibility=hidden",
+                                  "-fPIC",
+                                  "-shared",
+                                  "-nostdlib",
+                                  "-pipe",
+                                  "-I",
+                                  DEVICE_FOLDER,
+                                  "-I",
+                                  folder / "include",
+                                  "-include",
+                                  "prelude.hpp",
+                                  folder / "kernel.cpp",
+                                  EMULATOR_FILE,
+                                  "-o",
+                                  folder / "kernel.so"},
+                                 folder / "log");
   require(compiled, read_file(folder / "log"));
   const std::string library = read_file(folder / "kernel.so");
   const u64 bytes = library.size();

@@ -138,7 +138,8 @@ struct RunningProduct {
 
   Operand read_a() const {
     if (a_registers[0] == nullptr) {
-      return read_shared(form.a, form.transpose_a, running.warp->index % kGroupWarps * kRows, kRows);
+      return read_shared(form.a, form.transpose_a, running.warp->index % kGroupWarps * kRows,
+                         kRows);
     }
     Operand values(std::size_t{kRows} * kDepth);
     for (int lane = 0; lane < kLanes; ++lane) {

@@ -12,7 +12,8 @@ struct Wgmma {
 
   template <int kTransposeA, int kTransposeB>
   static void from_shared(float* d, u64 a, u64 b, int add) {
-    emulator::wgmma({{a, b, kN, kBFloat, kTransposeA != 0, kTransposeB != 0, add != 0}, d, nullptr});
+    emulator::wgmma(
+        {{a, b, kN, kBFloat, kTransposeA != 0, kTransposeB != 0, add != 0}, d, nullptr});
   }
 
   template <int kTransposeB>
