@@ -23,28 +23,51 @@ struct Extent {
 };
 
 struct Sequence {
-  int batch;  // the index on the tensors' batch axis; 0 when packed
+  int batch;  // the index on q's batch axis; 0 when packed
   Extent q;
   Extent k;
-  int faulty;  // its index data is bad: both lengths are 0 and its results are NaN
+  int faulty;    // its index data is bad: both lengths are 0 and its results are NaN
+  int kv_batch;  // the index on k's batch axis, or the row of the page table
+  int index;     // its number in the batch, for whatever is given by sequence
 
   FOVEATE_SHARED constexpr Extent extent(Side side) const { return side == Side::kQuery ? q : k; }
+  FOVEATE_SHARED constexpr int batch_of(Side side) const {
+    return side == Side::kQuery ? batch : kv_batch;
+  }
+
+  FOVEATE_SHARED constexpr void spoil() {
+    faulty = 1;
+    q.length = 0;
+    k.length = 0;
+  }
 };
 
-// The query side or the key side of a batch.
+// The queries, the keys or the appended keys of a batch.
 struct Axis {
-  int rows = 0;     // of each batch entry, or of the whole tensor when packed
-  Indices offsets;  // cu_seqlens
-  Indices lengths;  // seqlens
+  int rows = 0;            // of each batch entry, or of the whole tensor when packed
+  Indices offsets;         // cu_seqlens
+  Indices lengths;         // seqlens
+  int longest = kMaxRows;  // the most that the mask, the bias and the weights have room for
 };
 
-// A batch is a list of slots that between them own every row exactly once. The first `sequences`
-// slots are the caller's. A packed batch has two more, of length 0, for the rows after its last
-// offset and before its first.
+// When the keys are a cache, the key axis has its capacity as `rows` and cache_seqlens as
+// `lengths`. A sequence's keys then start after its left padding and end after the append.
+struct Cache {
+  bool given = false;
+  int entries = 0;  // rows of the cache, or of its page table
+  Indices rows;
+  Indices leftpad;
+  Axis fresh;  // k_new
+};
+
+// A batch is a list of slots that between them own every row exactly once, those of a cache apart.
+// The first `sequences` slots are the caller's. A packed batch has two more, of length 0, for the
+// rows after its last offset and before its first.
 struct Batch {
   int sequences = 0;
   Axis q;
   Axis k;
+  Cache cache{};
 
   FOVEATE_SHARED constexpr bool packed() const { return q.offsets.given(); }
   FOVEATE_SHARED constexpr bool ragged() const {
@@ -53,40 +76,43 @@ struct Batch {
   FOVEATE_SHARED constexpr int slots() const { return packed() ? sequences + 2 : sequences; }
 
   // Whether a slot's rows lie in order inside the tensors. Unless that holds for every slot, no
-  // row has a known owner, and the batch is the one sequence `spoiled()`.
+  // row has a known owner, and the batch is the one sequence `spoiled()`. Only a packed batch can
+  // be out of order.
   FOVEATE_SHARED constexpr bool in_order(int slot) const {
-    const Range in_q = owned(q, slot);
-    const Range in_k = owned(k, slot);
-    return in_q.begin <= in_q.end && in_k.begin <= in_k.end;
+    return rises(owned(q, slot)) && rises(owned(k, slot)) && rises(owned(cache.fresh, slot));
   }
 
   FOVEATE_SHARED constexpr Sequence spoiled() const {
-    return {0, {0, q.rows, 0}, {0, k.rows, 0}, 1};
+    return {0, {0, q.rows, 0}, {0, k.rows, 0}, 1, 0, 0};
   }
 
-  // The first sequence of a batch that isn't ragged.
-  FOVEATE_SHARED constexpr Sequence whole() const {
-    return {0, {0, q.rows, q.rows}, {0, k.rows, k.rows}, 0};
+  // A sequence of a batch that isn't ragged.
+  FOVEATE_SHARED constexpr Sequence whole(int slot) const {
+    return {slot, {0, q.rows, q.rows}, {0, k.rows, k.rows}, 0, slot, slot};
   }
 
   // Requires that every slot is in order.
   FOVEATE_SHARED constexpr Sequence at(int slot) const {
-    Sequence sequence{packed() ? 0 : slot, extent(q, slot), extent(k, slot), 0};
-    if (!fits(sequence.q) || !fits(sequence.k)) {
-      sequence.faulty = 1;
-      sequence.q.length = 0;
-      sequence.k.length = 0;
-    }
+    const int entry = packed() ? 0 : slot;
+    const bool real = slot < sequences;
+    Sequence sequence{entry, extent(q, slot), extent(k, slot), 0, entry, real ? slot : 0};
+    if (cache.given && real && !place_in_cache(sequence)) sequence.spoil();
+    if (!fits(sequence.q, q) || !fits(sequence.k, k)) sequence.spoil();
     return sequence;
   }
 
+  // The rows of k_new that a sequence appends; they become the last of its keys.
+  FOVEATE_SHARED constexpr Extent appended(int slot) const { return extent(cache.fresh, slot); }
+
  private:
-  FOVEATE_SHARED static constexpr bool fits(Extent extent) {
-    return 0 <= extent.length && extent.length <= extent.span;
+  FOVEATE_SHARED static constexpr bool rises(Range rows) { return rows.begin <= rows.end; }
+
+  FOVEATE_SHARED static constexpr bool fits(Extent extent, const Axis& axis) {
+    return 0 <= extent.length && extent.length <= lesser(extent.span, axis.longest);
   }
 
   FOVEATE_SHARED constexpr Range owned(const Axis& axis, int slot) const {
-    if (!packed()) return {0, axis.rows};
+    if (!axis.offsets.given()) return {0, axis.rows};
     if (slot < sequences) return {axis.offsets[slot], axis.offsets[slot + 1]};
     if (slot == sequences) return {axis.offsets[sequences], axis.rows};
     return {0, axis.offsets[0]};
@@ -97,6 +123,17 @@ struct Batch {
     const int span = rows.end - rows.begin;
     if (slot >= sequences) return {rows.begin, span, 0};
     return {rows.begin, span, axis.lengths.given() ? axis.lengths[slot] : span};
+  }
+
+  FOVEATE_SHARED constexpr bool place_in_cache(Sequence& sequence) const {
+    const int slot = sequence.index;
+    const int row = cache.rows.given() ? cache.rows[slot] : slot;
+    const int pad = cache.leftpad.given() ? cache.leftpad[slot] : 0;
+    const int used = sequence.k.length;
+    if (row < 0 || row >= cache.entries || pad < 0 || pad > used || used > k.rows) return false;
+    sequence.kv_batch = row;
+    sequence.k = {pad, k.rows - pad, used - pad + appended(slot).length};
+    return true;
   }
 };
 

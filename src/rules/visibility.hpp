@@ -43,6 +43,11 @@ struct Visibility {
     return side == Side::kQuery ? len_q : len_k;
   }
 
+  // How far a key lies before a query's own position.
+  FOVEATE_SHARED constexpr int distance(int query, int key) const {
+    return query + (len_k - len_q) - key;
+  }
+
   // The keys that query `row` sees, or the queries that see key `row`. Empty past the length.
   FOVEATE_SHARED constexpr Range partners(Side side, int row) const {
     if (row >= length(side)) return {0, 0};

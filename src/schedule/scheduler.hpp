@@ -39,7 +39,7 @@ class Scheduler {
     const rules::Batch& batch = schedule_.batch;
     const bool ragged = batch.ragged();
     // Equal sequences are ordered as one, with every sequence's heads side by side.
-    rules::Sequence sequence = batch.whole();
+    rules::Sequence sequence = batch.whole(0);
     const int tiles = ragged ? schedule_.table->tiles : tiling.tiles(sequence) * batch.sequences;
     if (index_ >= static_cast<u32>(tiles * tiling.heads)) return {};
 
@@ -54,7 +54,7 @@ class Scheduler {
     }
     const Place at = place(tiling, index, heads, tiling.tiles(sequence),
                            sequence.extent(opposite(tiling.side)).length);
-    sequence.batch += at.head / tiling.heads;
+    if (!ragged) sequence = batch.whole(at.head / tiling.heads);
     return tiling.item(sequence, at.head % tiling.heads, at.tile);
   }
 

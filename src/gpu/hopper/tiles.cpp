@@ -84,7 +84,7 @@ ForwardConfig forward_config(const Problem& problem) {
   const Variant variant = variant_of(problem);
   // At small dims the softmax outlasts the products, and a third group keeps the tensor cores fed.
   const int groups = widest(variant) <= 64 ? 3 : 2;
-  ForwardConfig config{variant, {groups, columns_for(padded(variant.value_dim) / 2, 12), 1, 2, 2}};
+  ForwardConfig config{variant, {groups, columns_for(padded(variant.value_dim) / 2, 12), 1, 2, 2}, false, false};
   narrow_to_fit(config);
   raise_if_room(config, config.shape.tile_stages);
   raise_if_room(config, config.stage_output);

@@ -1,0 +1,82 @@
+// A boolean mask in the form that tiled kernels read: which squares of it are empty or full, and
+// its bits, packed once by query and once by key. It keeps the mask's broadcast axes.
+#pragma once
+
+#include "rules/visibility.hpp"
+
+namespace foveate::rules {
+
+struct MaskSummary {
+  static constexpr int kSquare = 64;  // queries and keys that one flag byte stands for
+  static constexpr int kRun = 128;    // bits of a row that lie together, in four words
+  // Flags. Positions past the mask's edge count as neither.
+  static constexpr unsigned char kKeepsSome = 1;
+  static constexpr unsigned char kHidesSome = 2;
+
+  void* data = nullptr;  // aligned to 16 bytes
+  // The mask's shape, with 1 for an axis that is broadcast.
+  int batch = 1;
+  int heads = 1;
+  int queries = 1;
+  int keys = 1;
+  int heads_an_entry = 1;
+
+  FOVEATE_SHARED constexpr int size(Side side) const {
+    return side == Side::kQuery ? queries : keys;
+  }
+  FOVEATE_SHARED constexpr int squares(Side side) const { return ceil_div(size(side), kSquare); }
+  FOVEATE_SHARED constexpr int runs(Side rows) const {
+    return ceil_div(size(opposite(rows)), kRun);
+  }
+  FOVEATE_SHARED constexpr i64 planes() const { return i64{batch} * heads; }
+  FOVEATE_SHARED constexpr i64 bytes() const { return planes() * plane_bytes(); }
+
+  // `sequence` is Sequence::index, and `head` a query head.
+  FOVEATE_SHARED constexpr i64 plane_of(int sequence, int head) const {
+    return i64{batch == 1 ? 0 : sequence} * heads + (heads == 1 ? 0 : head / heads_an_entry);
+  }
+
+  // The four words that hold `column` of `row`, where rows are of `side`: column c is bit c % 32 of
+  // word c % kRun / 32. Bits past the edge are 0; along a broadcast axis all kRun bits are alike.
+  FOVEATE_SHARED u32* run(i64 plane, Side side, int row, int column) const {
+    const i64 start = side == Side::kQuery ? 0 : bit_bytes(Side::kQuery);
+    const i64 index = i64{on(opposite(side), column) / kRun} * size(side) + on(side, row);
+    return reinterpret_cast<u32*>(base(plane) + start + index * (kRun / 8));
+  }
+
+  // Of the square that holds this position.
+  FOVEATE_SHARED unsigned char& flags(i64 plane, int query, int key) const {
+    const i64 square = i64{on(Side::kQuery, query) / kSquare} * squares(Side::kKey) +
+                       on(Side::kKey, key) / kSquare;
+    return base(plane)[bit_bytes(Side::kQuery) + bit_bytes(Side::kKey) + square];
+  }
+
+  // Errs towards kPartial. Both ranges lie within the mask, or along a broadcast axis.
+  FOVEATE_SHARED Cover cover(i64 plane, Range of_queries, Range of_keys) const {
+    unsigned seen = 0;
+    for (int q = of_queries.begin / kSquare * kSquare; q < of_queries.end; q += kSquare) {
+      for (int k = of_keys.begin / kSquare * kSquare; k < of_keys.end; k += kSquare) {
+        seen |= flags(plane, q, k);
+      }
+    }
+    if ((seen & kKeepsSome) == 0) return Cover::kEmpty;
+    return (seen & kHidesSome) == 0 ? Cover::kFull : Cover::kPartial;
+  }
+
+ private:
+  FOVEATE_SHARED constexpr int on(Side side, int position) const {
+    return size(side) == 1 ? 0 : position;
+  }
+  FOVEATE_SHARED constexpr i64 bit_bytes(Side rows) const {
+    return i64{runs(rows)} * size(rows) * (kRun / 8);
+  }
+  FOVEATE_SHARED constexpr i64 plane_bytes() const {
+    const i64 flag_bytes = i64{squares(Side::kQuery)} * squares(Side::kKey);
+    return bit_bytes(Side::kQuery) + bit_bytes(Side::kKey) + round_up<i64>(flag_bytes, 16);
+  }
+  FOVEATE_SHARED unsigned char* base(i64 plane) const {
+    return static_cast<unsigned char*>(data) + plane * plane_bytes();
+  }
+};
+
+}  // namespace foveate::rules
