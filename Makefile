@@ -67,7 +67,7 @@ googletest:
 
 # Installs one of pyproject.toml's dependency groups.
 .venv/has-test .venv/has-lint: .venv/has-%: pyproject.toml .venv/has-pip
-	$(IN_VENV) pip install --no-compile --group $*
+	$(IN_VENV) pip install --group $*
 	@touch $@
 
 # These use $(PYTHON) with the packages that it has, and no network.

@@ -154,26 +154,30 @@ def train(text: bytes, config: Config, device: str) -> tuple[Trainer, Trainer]:
     tokens = torch.frombuffer(bytearray(text), dtype=torch.uint8)
     windows = tokens.unfold(0, config.context + 1, 1)
 
-    print(f"\nstep  {'Foveate loss':<34}SDPA loss")
+    print(f"\nMean loss since the line before\nstep  {'Foveate':<34}SDPA")
+    reported = 0
     for step in range(config.steps):
         batch = windows[torch.randint(len(windows), (config.batch,))].long().to(device)
         for trainer in (ours, twin):
             trainer.step(batch, learning_rate(step, config))
         if step == 0 or (config.steps - 1 - step) % math.ceil(config.steps / REPORTS) == 0:
-            print(f"{step + 1:4}  {bar(ours.losses[-1]):<34}{bar(twin.losses[-1])}", flush=True)
+            left, right = bar(ours.losses[reported:]), bar(twin.losses[reported:])
+            reported = step + 1
+            print(f"{reported:4}  {left:<34}{right}", flush=True)
     return ours, twin
 
 
-def bar(loss: float) -> str:
+def bar(losses: Sequence[float]) -> str:
+    loss = statistics.fmean(losses)
     return f"{loss:.4f} " + ("#" * round(4 * loss) if math.isfinite(loss) else "")
 
 
 def print_summary(ours: Trainer, twin: Trainer, config: Config) -> None:
-    print(f"\n{'':8}{'last loss':>10}{'ms a step':>12}{'tokens/s':>12}")
+    print(f"\n{'':8}{'ms a step':>12}{'tokens/s':>12}")
     for name, trainer in (("Foveate", ours), ("SDPA", twin)):
         seconds = statistics.median(trainer.seconds)  # not swayed by the first step's compiling
         rate = config.batch * config.context / seconds
-        print(f"{name:8}{trainer.losses[-1]:10.4f}{seconds * 1e3:12.1f}{rate:12,.0f}")
+        print(f"{name:8}{seconds * 1e3:12.1f}{rate:12,.0f}")
     gaps = (torch.tensor(ours.losses) - torch.tensor(twin.losses)).abs()
     print(f"\nLargest gap between the curves: {gaps.max():.2g}, at step {gaps.argmax() + 1}")
 

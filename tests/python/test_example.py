@@ -50,7 +50,7 @@ def test_script_trains_on_a_given_file():
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert f"({SCRIPT.stat().st_size:,} bytes)" in output
     assert re.findall(r"^ +(\d+)  \d\.\d{4} #+ +\d\.\d{4} #+$", output, re.M) == ["1", "2", "3"]
-    assert re.findall(r"^(\w+) +[\d.]+ +[\d.]+ +[\d,]+$", output, re.M) == ["Foveate", "SDPA"]
+    assert re.findall(r"^(\w+) +[\d.]+ +[\d,]+$", output, re.M) == ["Foveate", "SDPA"]
     assert float(re.search(r"Largest gap between the curves: (\S+),", output)[1]) < CPU_GAP
 
 
