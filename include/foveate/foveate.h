@@ -156,6 +156,13 @@ FOVEATE_API foveate_status foveate_add_library_folder(const char* folder);
  * that is missing. Loads the driver. `*json` is valid until this thread's next call of it. */
 FOVEATE_API foveate_status foveate_system_report(const char** json);
 
+/* For benchmarks: one sample, taking some milliseconds, of the CPU's peak arithmetic rate with the
+ * instructions that serve `dtype`, and of its bandwidth in reading the `bytes` at `memory`.
+ * `threads` is as in a problem. */
+FOVEATE_API foveate_status foveate_measure_cpu(foveate_dtype dtype, int32_t threads,
+                                               const void* memory, size_t bytes,
+                                               double* flop_per_second, double* bytes_per_second);
+
 #ifdef __cplusplus
 }
 #endif

@@ -118,6 +118,24 @@ nb::str system_report() {
   return nb::str(json);
 }
 
+nb::tuple cpu_limits(nb::handle tensor, int threads) {
+  foveate_problem problem;
+  nb::dict tensors;
+  tensors["k"] = tensor;
+  const Operands operands(tensors, problem);
+  if (!nb::cast<bool>(tensor.attr("is_cpu")) || !nb::cast<bool>(tensor.attr("is_contiguous")())) {
+    throw nb::value_error("expected a contiguous tensor on the CPU");
+  }
+  const auto bytes = nb::cast<std::size_t>(tensor.attr("nbytes"));
+  double flop_rate = 0;
+  double read_rate = 0;
+  check_without_gil([&] {
+    return foveate_measure_cpu(problem.k->dtype, threads, problem.k->data, bytes, &flop_rate,
+                               &read_rate);
+  });
+  return nb::make_tuple(flop_rate, read_rate);
+}
+
 void add_library_folder(const nb::bytes& folder) {
   check(foveate_add_library_folder(folder.c_str()));
 }
@@ -127,6 +145,7 @@ void define(nb::module_& module) {
   const nb::exception<LayoutError> layout_error(module, "LayoutError", PyExc_NotImplementedError);
   module.def("run", &run);
   module.def("system_report", &system_report);
+  module.def("cpu_limits", &cpu_limits);
   module.def("add_library_folder", &add_library_folder);
   module.def("clear_plans", &foveate_plan_cache_clear);
   module.def("version", &foveate_version);

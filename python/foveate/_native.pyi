@@ -27,6 +27,9 @@ def run(
 def system_report() -> str:
     """A JSON report of the devices, back ends, compiler and kernel cache. Loads the driver."""
 
+def cpu_limits(memory: Tensor, threads: int, /) -> tuple[float, float]:
+    """One sample of the CPU's peak FLOP/s for the tensor's dtype, and of bytes/s in reading it."""
+
 def add_library_folder(folder: bytes, /) -> None:
     """Adds a folder in which to look for NVRTC."""
 

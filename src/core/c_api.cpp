@@ -7,6 +7,7 @@
 #include "core/error.hpp"
 #include "core/plan_cache.hpp"
 #include "core/system_report.hpp"
+#include "cpu/limits.hpp"
 #include "foveate/foveate.h"
 #include "gpu/nvrtc_search.hpp"
 
@@ -113,5 +114,17 @@ foveate_status foveate_system_report(const char** json) {
     thread_local std::string storage;
     storage = foveate::system_report();
     *json = storage.c_str();
+  });
+}
+
+foveate_status foveate_measure_cpu(foveate_dtype dtype, int32_t threads, const void* memory,
+                                   size_t bytes, double* flop_per_second,
+                                   double* bytes_per_second) {
+  return guarded([&] {
+    foveate::require_pointer(flop_per_second, "flop_per_second");
+    foveate::require_pointer(bytes_per_second, "bytes_per_second");
+    const foveate::cpu::Limits limits = foveate::cpu::measure_limits(dtype, threads, memory, bytes);
+    *flop_per_second = limits.flop_per_second;
+    *bytes_per_second = limits.bytes_per_second;
   });
 }

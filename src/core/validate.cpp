@@ -37,10 +37,7 @@ void check_options(const Description& given) {
     check_range("schedule", given.schedule, FOVEATE_SCHEDULE_AUTO, FOVEATE_SCHEDULE_AUTO,
                 "automatic on the CPU");
   }
-  if (given.threads < 0 || given.threads > kMaxThreads) {
-    fail(FOVEATE_INVALID_ARGUMENT, "threads is ", given.threads,
-         ", but it must be from 0 (OpenMP's own count) to ", kMaxThreads);
-  }
+  check_threads(given.threads);
   check_range("window_left", given.window_left, -1, kNoLimit, "at least 0, or -1 for unbounded");
   check_range("window_right", given.window_right, -1, kNoLimit, "at least 0, or -1 for unbounded");
   check_range("chunk", given.chunk, 0, kNoLimit, "positive, or 0 for no chunks");
@@ -275,6 +272,13 @@ void read_options(const Description& given, Problem& problem) {
 }
 
 }  // namespace
+
+void check_threads(int threads) {
+  if (threads < 0 || threads > kMaxThreads) {
+    fail(FOVEATE_INVALID_ARGUMENT, "threads is ", threads,
+         ", but it must be from 0 (OpenMP's own count) to ", kMaxThreads);
+  }
+}
 
 Problem validate(const Description& description) {
   check_options(description);

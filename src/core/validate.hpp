@@ -9,4 +9,6 @@ namespace foveate {
 // Throws a Failure that names the first bad argument, what it was and what was expected.
 Problem validate(const Description& description);
 
+void check_threads(int threads);
+
 }  // namespace foveate

@@ -111,6 +111,10 @@ struct Kernels {
   void (*decode)(const Call&, const ForwardTask&, std::byte* scratch);
   void (*merge)(const Call&, const MergeTask&);
   void (*backward)(const Call&, const BackwardTask&, std::byte* scratch);
+
+  // For measuring the machine. They return the FLOP done and the bytes read.
+  double (*run_arithmetic)(int rounds);
+  std::size_t (*run_reads)(const std::byte* memory, std::size_t bytes);
 };
 
 }  // namespace foveate::cpu

@@ -4,6 +4,7 @@ import json
 import os
 import statistics
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 
 from rich import box
@@ -43,6 +44,7 @@ def write_json(path: Path, machine: Mapping[str, object], rows: Sequence[Row]) -
                 "unit": row.case.unit,
                 "notes": row.timings.notes,
                 "lead": row.lead,
+                **({"limit": asdict(row.timings.limit)} if row.timings.limit else {}),
             }
             for row in rows
         ],
@@ -69,16 +71,23 @@ def _table(group: str, rows: Sequence[Row]) -> Table:
     table.add_column(f"{group} ({rows[0].case.unit})")
     for name in [*names, "lead"]:
         table.add_column(name, justify="right", no_wrap=True)
+    if any(row.share for row in rows):
+        table.add_column("share of limit", no_wrap=True)
 
     for row in rows:
         figures = [_number(row.figures.get(name)) for name in names]
         lead = "FAILED" if row.failed else _number(row.lead)
-        table.add_row(row.case.name, *figures, lead, style="red" if row.failed else None)
+        table.add_row(row.case.name, *figures, lead, *_share(row), style="red" if row.failed else None)
     lead_over_all = _mean_lead(rows)
     if len(rows) > 1 and lead_over_all:
         means = [_number(_mean_figure(rows, name)) for name in names]
         table.add_row("geometric mean", *means, f"{lead_over_all:.3f}", style="bold")
     return table
+
+
+def _share(row: Row) -> list[str]:
+    limit = row.timings.limit
+    return [f"{row.share:.0%} of {_number(limit.rate)} {limit.unit}"] if limit and row.share else []
 
 
 def _mean_figure(rows: Sequence[Row], name: str) -> float | None:

@@ -10,11 +10,21 @@ _UNITS_PER_SECOND = {"ms": 1e3, "us": 1e6}
 
 
 @dataclass(frozen=True)
+class Limit:
+    """A case's work, and the most of it that the machine was measured to do in a second."""
+
+    work: float
+    rate: float
+    unit: str
+
+
+@dataclass(frozen=True)
 class Timings:
     """Seconds for each contender that ran, and a note for each that raised or was wrong."""
 
     seconds: dict[str, float] = field(default_factory=dict)
     notes: dict[str, str] = field(default_factory=dict)
+    limit: Limit | None = None
 
 
 @dataclass(frozen=True)
@@ -52,6 +62,14 @@ class Row:
         right = {name: time for name, time in seconds.items() if name not in notes}
         ours = right.pop(OURS, None)
         return min(right.values()) / ours if ours and right else None
+
+    @property
+    def share(self) -> float | None:
+        """Our rate as a fraction of the machine's limit, if that was measured."""
+        limit = self.timings.limit
+        if limit is None or self.failed:
+            return None
+        return limit.work / self.timings.seconds[OURS] / limit.rate
 
     @property
     def figures(self) -> dict[str, float]:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from foveate._bench import host, startup, training
+from foveate._bench import cpu, host, startup, training
 from foveate._bench.results import Case
 
 Suite = Callable[[torch.device], list[Case]]
@@ -17,6 +17,7 @@ SUITES: dict[str, dict[str, Suite]] = {
         "startup": startup.startup,
     },
     "cpu": {
+        "workloads": cpu.workloads,
         "host": host.host,
     },
 }

@@ -1,6 +1,7 @@
 """`foveate bench`: chooses the cases, runs them, and reports."""
 
 import argparse
+import json
 import os
 import warnings
 from collections.abc import Iterator, Sequence
@@ -11,6 +12,7 @@ from rich import progress
 from rich.console import Console
 
 import foveate
+from foveate import _native
 from foveate._bench import report
 from foveate._bench.results import Case, Row, run_case
 from foveate._bench.suites import SUITES
@@ -111,7 +113,8 @@ def _describe_machine(device: torch.device) -> dict[str, object]:
         gpu = torch.cuda.get_device_name(device)
         return {"gpu": gpu, **versions, "cudnn": torch.backends.cudnn.version()}
     cpu = torch.backends.cpu.get_cpu_capability()
-    return {"cpu": cpu, "threads": torch.get_num_threads(), **versions}
+    kernels = json.loads(_native.system_report())["cpu"]["instruction_set"]
+    return {"cpu": cpu, "kernels": kernels, "threads": torch.get_num_threads(), **versions}
 
 
 def _measure(cases: Sequence[Case]) -> Iterator[Row]:

@@ -7,6 +7,7 @@
 //   put_across   stores two lines at consecutive depths, as rows of the right operand
 //   multiply     the product
 //   ProductScope holds whatever state of the core `multiply` needs
+//   multiply_in_registers  its innermost loop without the loads; returns the multiply-adds done
 #pragma once
 
 #include <cstdint>

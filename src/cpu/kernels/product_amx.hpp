@@ -91,4 +91,14 @@ template <Update kUpdate>
   }
 }
 
+inline i64 multiply_in_registers(int rounds) {
+  for (int round = 0; round < rounds; ++round) {
+    tile_multiply<0, 4, 6>();
+    tile_multiply<1, 4, 7>();
+    tile_multiply<2, 5, 6>();
+    tile_multiply<3, 5, 7>();
+  }
+  return i64{rounds} * kUnit * kUnit * kUnit;
+}
+
 }  // namespace foveate::cpu::FOVEATE_TARGET

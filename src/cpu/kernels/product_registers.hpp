@@ -56,4 +56,20 @@ template <Update kUpdate>
   for (; row < product.rows; row += kUnit) multiply_block<kUpdate, kUnit>(product, row, factors);
 }
 
+inline i64 multiply_in_registers(int rounds) {
+  constexpr int kSums = 2 * kBlockRows;
+  const volatile float unknown = 0;
+  const Floats factor = splat(unknown);
+  Floats sums[kSums];
+  FOVEATE_UNROLL
+  for (Floats& sum : sums) sum = splat(unknown);
+  for (int round = 0; round < rounds; ++round) {
+    FOVEATE_UNROLL
+    for (Floats& sum : sums) sum = product_step(sum, factor, sum);
+  }
+  FOVEATE_UNROLL
+  for (const Floats& sum : sums) keep(sum);
+  return i64{rounds} * kSums * kLanes * kPerWord;
+}
+
 }  // namespace foveate::cpu::FOVEATE_TARGET

@@ -5,6 +5,7 @@
 #include "cpu/kernels/backward.hpp"
 #include "cpu/kernels/decode.hpp"
 #include "cpu/kernels/forward.hpp"
+#include "cpu/kernels/limits.hpp"
 
 namespace foveate::cpu::FOVEATE_TARGET {
 
@@ -28,6 +29,8 @@ consteval Kernels table(const char* name) {
       .decode = decode,
       .merge = merge,
       .backward = backward,
+      .run_arithmetic = run_arithmetic,
+      .run_reads = run_reads,
   };
 }
 

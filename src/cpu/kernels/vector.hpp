@@ -112,4 +112,10 @@ inline void fill(float* to, i64 count, float value) {
   for (i64 i = 0; i < count; i += kLanes) store(to + i, splat(value));
 }
 
+// Makes the compiler compute a value that nothing reads.
+template <class Vector>
+FOVEATE_INLINE void keep(Vector value) {
+  [[maybe_unused]] const volatile Vector kept = value;
+}
+
 }  // namespace foveate::cpu::FOVEATE_TARGET
