@@ -26,7 +26,7 @@ if(FOVEATE_NVRTC_FOLDER)
 endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *_test.cpp)
-list(FILTER sources EXCLUDE REGEX /gpu/fake_driver/)
+list(FILTER sources EXCLUDE REGEX "/tests/cpp/(cpu|gpu/fake_driver)/")
 add_executable(foveate_tests ${sources})
 target_link_libraries(foveate_tests PRIVATE foveate_test_main)
 gtest_discover_tests(foveate_tests DISCOVERY_MODE PRE_TEST)

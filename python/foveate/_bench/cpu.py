@@ -85,4 +85,6 @@ def workloads(_device: torch.device) -> list[Case]:
 
 
 def _sample_limits(memory: Tensor) -> list[tuple[float, float]]:
-    return [_native.cpu_limits(memory.view(-1), torch.get_num_threads()) for _ in range(_LIMIT_SAMPLES)]
+    return [
+        _native.cpu_limits(memory.view(-1), torch.get_num_threads()) for _ in range(_LIMIT_SAMPLES)
+    ]

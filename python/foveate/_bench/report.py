@@ -77,7 +77,9 @@ def _table(group: str, rows: Sequence[Row]) -> Table:
     for row in rows:
         figures = [_number(row.figures.get(name)) for name in names]
         lead = "FAILED" if row.failed else _number(row.lead)
-        table.add_row(row.case.name, *figures, lead, *_share(row), style="red" if row.failed else None)
+        table.add_row(
+            row.case.name, *figures, lead, *_share(row), style="red" if row.failed else None
+        )
     lead_over_all = _mean_lead(rows)
     if len(rows) > 1 and lead_over_all:
         means = [_number(_mean_figure(rows, name)) for name in names]

@@ -25,17 +25,25 @@ class DecodeTile {
     for (int head = 0; head < task.kv_heads; ++head) start_head<Type>(call, task, head, kRows);
 
     const Range keys = rounded_out(task.keys, kDecodeKeys);
+    const std::byte* key_rows[kDecodeKeys];
+    const std::byte* value_rows[kDecodeKeys];
+    find(call.k, task, 0, keys.begin, key_rows);
     for (int key = keys.begin; key < keys.end; key += kDecodeKeys) {
       const Range tile{key, key + kDecodeKeys};
       const Logits logits(call, lanes, tile);
+      // Each product prefetches the rows of the next.
       for (int head = 0; head < task.kv_heads; ++head) {
-        const std::byte* rows[kDecodeKeys];
-        find<Type>(call.k, task, head, tile, rows);
-        decode_dots<Type, kRows>(queries_.row(head), rows, call.k.width, scores_);
+        const Upcoming values = find(call.v, task, head, key, value_rows);
+        make_readable<Type>(call.k, key_rows, kDecodeKeys, copies_);
+        decode_dots<Type, kRows>(queries_.row(head), key_rows, call.k.width, scores_, values);
         weigh<kRows>(logits, tile, softmax_[head]);
-        find<Type>(call.v, task, head, tile, rows);
-        decode_values<Type, kRows>(scores_, rows, call.v.width, softmax_[head].rescale,
-                                   weighted_.from(i64{head} * kRows, 0));
+
+        const bool last = head + 1 == task.kv_heads;
+        const Upcoming next_keys =
+            find(call.k, task, last ? 0 : head + 1, last ? tile.end : key, key_rows);
+        make_readable<Type>(call.v, value_rows, kDecodeKeys, copies_);
+        decode_values<Type, kRows>(scores_, value_rows, call.v.width, softmax_[head].rescale,
+                                   weighted_.from(i64{head} * kRows, 0), next_keys);
       }
     }
 
@@ -53,11 +61,10 @@ class DecodeTile {
     softmax_[head].reset();
   }
 
-  template <class Type>
-  [[gnu::noinline]] void find(const Tensor& tensor, const ForwardTask& task, int head, Range tile,
-                              RowList rows) const {
-    list_keys(tensor, task.rows.sequence, task.rows.kv_head + head, tile, rows);
-    make_readable<Type>(tensor, rows, kDecodeKeys, copies_);
+  [[gnu::noinline]] static Upcoming find(const Tensor& tensor, const ForwardTask& task, int head,
+                                         int key, RowList rows) {
+    list_keys(tensor, task.rows.sequence, task.rows.kv_head + head, {key, key + kDecodeKeys}, rows);
+    return {tensor, rows, kDecodeKeys};
   }
 
   template <int kRows>
@@ -108,7 +115,7 @@ class DecodedScores {
   void compute(const Call& call, const QueryRows& rows, Range keys, Matrix panel) const {
     with_dtype(call.q.dtype, [&]<class Type>(Type) {
       int slots = 0;
-      void (*dots_of)(const float*, RowList, int, float*) = nullptr;
+      void (*dots_of)(const float*, RowList, int, float*, Upcoming) = nullptr;
       with_decode_rows(rows.count, [&](auto constant) {
         slots = decltype(constant)::value;
         dots_of = decode_dots<Type, decltype(constant)::value>;
@@ -119,7 +126,7 @@ class DecodedScores {
         float dots[kDecodeKeys * kDecodeRows];
         list_keys(call.k, rows.sequence, rows.kv_head, {key, key + kDecodeKeys}, list);
         make_readable<Type>(call.k, list, kDecodeKeys, copies_);
-        dots_of(queries_, list, call.k.width, dots);
+        dots_of(queries_, list, call.k.width, dots, {});
         for (int i = 0; i < kDecodeKeys; ++i) {
           float* line = panel.row(key - keys.begin + i);
           store_line(line, Line{});

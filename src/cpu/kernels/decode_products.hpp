@@ -44,7 +44,7 @@ void unshuffle(const float* from, int width, float* to) {
 
 // Repoints the rows that can't be read as whole lines at padded copies. Only the last can be null.
 template <class Type>
-void make_readable(const Tensor& tensor, RowList rows, int count, Matrix copies) {
+[[gnu::noinline]] void make_readable(const Tensor& tensor, RowList rows, int count, Matrix copies) {
   const bool in_place = RowFormat<Type>(tensor).whole_lines();
   for (int i = count - 1; i >= 0 && (!in_place || rows[i] == nullptr); --i) {
     fill(copies.row(i), padded(tensor.width), 0);
@@ -72,18 +72,20 @@ void pack_decode_queries(const Call& call, const QueryRows& rows, int slots, Mat
 
 // dots[key][row], for kDecodeKeys keys.
 template <class Type, int kRows>
-[[gnu::noinline]] void decode_dots(const float* queries, RowList keys, int width, float* dots) {
+[[gnu::noinline]] void decode_dots(const float* queries, RowList keys, int width, float* dots,
+                                   Upcoming upcoming) {
   constexpr int kKeys = kLanes / kRows;
   for (int key = 0; key < kDecodeKeys; key += kKeys, dots += kLanes) {
+    upcoming.prefetch(kKeys);
     Floats sums[kLanes] = {};
     const float* query = queries;
     for (int column = 0; column < width; column += kPanel, query += i64{kRows} * kPanel) {
       FOVEATE_UNROLL
-      for (int j = 0; j < kKeys; ++j) {
-        const Line line = read_shuffled<Type>(keys[key + j], column);
+      for (int i = 0; i < kRows; ++i) {
+        const Line q = load_line(query + i64{i} * kPanel);
         FOVEATE_UNROLL
-        for (int i = 0; i < kRows; ++i) {
-          const Line q = load_line(query + i64{i} * kPanel);
+        for (int j = 0; j < kKeys; ++j) {
+          const Line line = read_shuffled<Type>(keys[key + j], column);
           Floats& sum = sums[j * kRows + i];
           sum = multiply_add(q.high, line.high, multiply_add(q.low, line.low, sum));
         }
@@ -96,11 +98,13 @@ template <class Type, int kRows>
 // weighted[row] = weighted[row] * rescale[row] + the sum over keys of weights[key][row] * value.
 template <class Type, int kRows>
 [[gnu::noinline]] void decode_values(const float* weights, RowList values, int width,
-                                     const float* rescale, Matrix weighted) {
+                                     const float* rescale, Matrix weighted, Upcoming upcoming) {
   // Eight sums under way hide the latency of a multiply-add. Fewer rows take keys in turns.
   constexpr int kTogether = lesser(kRows, FOVEATE_REGISTERS / 4);
   constexpr int kTurns = greater(4 / kTogether, 1);
+  const int share = ceil_div(kDecodeKeys, ceil_div(width, kPanel));
   for (int column = 0; column < width; column += kPanel) {
+    upcoming.prefetch(share);
     for (int row = 0; row < kRows; row += kTogether) {
       Floats low[kTurns * kTogether] = {};
       Floats high[kTurns * kTogether] = {};

@@ -15,11 +15,17 @@ FOVEATE_INLINE int words_in(int width) { return padded(width) / kPerWord; }
 // The rows or the depth of a product over a head dim.
 FOVEATE_INLINE int in_units(int width) { return round_up(width, kUnit); }
 
+// Packing has little to do for each row, so it asks for rows this far ahead.
+constexpr int kRowsAhead = 8;
+
 // For a product whose depth runs along the rows.
 [[gnu::noinline]] inline void pack_along(const Tensor& tensor, RowList rows, int count, Matrix to) {
   with_dtype(tensor.dtype, [&]<class Type>(Type) {
     const RowFormat<Type> format(tensor);
+    Upcoming upcoming(tensor, rows, count);
+    upcoming.prefetch(kRowsAhead);
     for (int i = 0; i < count; ++i) {
+      upcoming.prefetch(1);
       const std::byte* row = rows[i];
       float* words = to.row(i);
       if (kPerWord == 2 && row != nullptr && format.whole_lines()) {
@@ -40,7 +46,10 @@ FOVEATE_INLINE int in_units(int width) { return round_up(width, kUnit); }
                                           Matrix to) {
   with_dtype(tensor.dtype, [&]<class Type>(Type) {
     const RowFormat<Type> format(tensor);
+    Upcoming upcoming(tensor, rows, count);
+    upcoming.prefetch(kRowsAhead);
     for (int i = 0; i < count; i += 2) {
+      upcoming.prefetch(2);
       const std::byte* first = rows[i];
       const std::byte* second = rows[i + 1];
       for (int column = 0; column < format.width(); column += kPanel) {

@@ -8,8 +8,6 @@
 
 namespace foveate::cpu::FOVEATE_TARGET {
 
-constexpr i64 kCacheLine = 64;
-
 // A width, in whole lines.
 FOVEATE_INLINE int padded(int width) { return round_up(width, kPanel); }
 

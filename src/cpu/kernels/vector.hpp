@@ -7,6 +7,7 @@
 
 namespace foveate::cpu::FOVEATE_TARGET {
 
+constexpr i64 kCacheLine = 64;
 constexpr float kInfinity = __builtin_inff();
 constexpr std::make_integer_sequence<int, kLanes> kEachLane;
 

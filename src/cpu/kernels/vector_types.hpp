@@ -8,8 +8,10 @@
 
 #include "rules/portable.hpp"
 
+#ifndef FOVEATE_INLINE
 #define FOVEATE_INLINE [[gnu::always_inline]] inline
 #define FOVEATE_UNROLL _Pragma("GCC unroll 16")
+#endif
 
 namespace foveate::cpu::FOVEATE_TARGET {
 
