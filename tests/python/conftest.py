@@ -37,10 +37,6 @@ def pytest_configure(config):
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
     torch.set_num_threads(max(1, torch.get_num_threads() // workers))
 
-    # Tolerances follow plain PyTorch's error, which these shortcuts would inflate.
-    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
-    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
-
 
 def pytest_make_parametrize_id(val):
     if isinstance(val, torch.dtype):

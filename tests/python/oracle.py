@@ -43,10 +43,10 @@ def evaluate_rows(case, positions, q, k, v, dout, dlse, dtype):
     visible = _visible(case, positions, k.size(2))
     blind = ~visible.any(-1, keepdim=True)
 
-    scores = (q @ k.mT) * scale_of(case)
+    scores = _product(q, k.mT) * scale_of(case)
     # A row that sees no key gets finite scores, so that it can't put NaN in the gradients.
     scores = scores.masked_fill(~visible, -math.inf).masked_fill(blind, 0)
-    out = (scores.softmax(-1).masked_fill(blind, 0) @ v).transpose(1, 2)
+    out = _product(scores.softmax(-1).masked_fill(blind, 0), v).transpose(1, 2)
     lse = scores.logsumexp(-1).masked_fill(blind[:, 0], -math.inf)
 
     if dlse is None:
@@ -58,6 +58,15 @@ def evaluate_rows(case, positions, q, k, v, dout, dlse, dtype):
 
 def scale_of(case):
     return case.dim**-0.5 if case.scale is None else case.scale
+
+
+def _product(a, b):
+    """PyTorch's 16-bit product at its best: summed in fp32 and rounded once.
+
+    Its own kernels do no better, and on most CPUs take ten times as long.
+    """
+    wide = torch.promote_types(a.dtype, torch.float32)
+    return (a.to(wide) @ b.to(wide)).to(a.dtype)
 
 
 def _visible(case, positions, len_k):

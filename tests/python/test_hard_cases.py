@@ -35,14 +35,21 @@ def test_packed_dout_with_offsets_past_32_bits(gpu):
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("axis", ["batch", "heads"])
-def test_65536_sequences_or_heads(device, axis):
-    # The count is a multiple of the oracle's small problem, which is repeated to fill it.
-    small = dense(8, 16, 16, heads=1, kv_heads=1, dim=80)
-    repeats, lse_repeats = (8192, 1, 1, 1), (8192, 1, 1)
-    if axis == "heads":
-        small = dense(1, 16, 16, heads=8, kv_heads=8, dim=80)
-        repeats, lse_repeats = (1, 1, 8192, 1), (1, 8192, 1)
+@pytest.mark.parametrize(
+    "small",
+    [
+        dense(8, 16, 16, heads=1, kv_heads=1, dim=80),
+        dense(1, 16, 16, heads=8, kv_heads=8, dim=80),
+        dense(1, 2, 3, heads=8, kv_heads=8, dim=256),  # rows end up 32 MiB apart
+    ],
+    ids=["sequences", "heads", "wide-heads"],
+)
+def test_65536_sequences_or_heads(device, small):
+    # The oracle checks 8 of them, which are then repeated.
+    batch, heads = 65536 // 8, 1
+    if small.heads == 8:
+        batch, heads = heads, batch
+    repeats, lse_repeats = (batch, 1, heads, 1), (batch, heads, 1)
     inputs = small.inputs(device)
     want = check(small, device, inputs, deterministic=True)
     big = Inputs(

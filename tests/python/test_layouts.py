@@ -108,7 +108,7 @@ def strict_runs(monkeypatch):
             steps = [2 * x.stride(axis) for axis in range(x.dim() - 1) if x.size(axis) > 1]
             if x.stride(-1) != 1 or 0 in steps or any(n % 16 for n in (x.data_ptr(), *steps)):
                 raise _native.LayoutError(name)
-            if x.size(-3) > 1 and 2 * x.stride(-3) > 1 << 24:
+            if x.size(-3) > 1 and 2 * x.stride(-3) > _layout._LONGEST_ROW_STEP:
                 raise _native.LayoutError(name)
         accepted.append(tensors)
         return native_run(tensors, *arguments)
@@ -138,9 +138,9 @@ def test_results_with_odd_rows_are_copied_back(strict_runs):
     assert all(result.is_contiguous() for result in results.values())
 
 
-@pytest.mark.large
-def test_rows_too_far_apart_go_heads_first(device, strict_runs):
-    check(dense(1, 2, 3, heads=32770, kv_heads=16385, dim=256), device)
+def test_rows_too_far_apart_go_heads_first(strict_runs, monkeypatch):
+    monkeypatch.setattr(_layout, "_LONGEST_ROW_STEP", 256)  # two heads of 64
+    check(DENSE, "cpu")
     forward, _ = strict_runs
-    assert forward["q"].stride(-3) == forward["out"].stride(-3) == 256
+    assert forward["q"].stride(-3) == forward["out"].stride(-3) == 64
     assert forward["k"].is_contiguous()
