@@ -1,6 +1,6 @@
 """Both passes as registered PyTorch ops, for compilers, tensor subclasses and transforms."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -75,7 +75,7 @@ def _fake_backward(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, ..
     return tuple(x.new_empty(x.shape) for x in (q, k, v))
 
 
-class TransformableForward(torch.autograd.Function):
+class _Forward(torch.autograd.Function):
     """The forward op's derivative, in the form that `torch.func` needs."""
 
     generate_vmap_rule = True
@@ -97,11 +97,11 @@ class TransformableForward(torch.autograd.Function):
         if dout is None:
             dout = torch.zeros_like(out)
         shared = (*indices, *ctx.options)
-        gradients = TransformableBackward.apply(q, k, v, out, lse, dout, dlse, *shared)
+        gradients = differentiable_backward(q, k, v, out, lse, dout, dlse, *shared)
         return (*gradients, *(None for _ in shared))
 
 
-class TransformableBackward(torch.autograd.Function):
+class _Backward(torch.autograd.Function):
     """The backward op. Differentiating it raises, where silence would give a wrong zero."""
 
     generate_vmap_rule = True
@@ -119,9 +119,13 @@ class TransformableBackward(torch.autograd.Function):
         raise NotImplementedError("Foveate has no second derivative of attention")
 
 
+# The ops, wrapped so that torch.func can differentiate them too.
+differentiable_forward: Callable[..., tuple[Tensor, Tensor]] = _Forward.apply
+differentiable_backward: Callable[..., tuple[Tensor, ...]] = _Backward.apply
+
 for _name, _kernel, _fake, _derivative in (
-    (_FORWARD, _forward, _fake_forward, TransformableForward),
-    (_BACKWARD, _backward, _fake_backward, TransformableBackward),
+    (_FORWARD, _forward, _fake_forward, _Forward),
+    (_BACKWARD, _backward, _fake_backward, _Backward),
 ):
     torch.library.impl(_name, "CompositeExplicitAutograd", _kernel)
     torch.library.register_fake(_name, _fake)

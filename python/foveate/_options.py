@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from numbers import Integral, Real
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, cast
 
 import torch
 from torch import Tensor
@@ -95,18 +95,20 @@ def _scale(scale: float) -> float:
     return scale
 
 
-def _real(name: str, value: Any) -> Any:
-    if isinstance(value, (float, torch.SymFloat)):
+def _real(name: str, value: object) -> float:
+    if isinstance(value, float):
         return value
+    if isinstance(value, torch.SymFloat):
+        return cast(float, value)
     if not isinstance(value, Real):
         raise TypeError(f"{name} is {value!r}; expected a number")
     return float(value)
 
 
-def _integer(name: str, value: Any) -> Any:
+def _integer(name: str, value: object) -> int:
     if type(value) is not int:
         if isinstance(value, torch.SymInt):
-            return value
+            return cast(int, value)
         if not isinstance(value, Integral):
             raise TypeError(f"{name} has the value {value!r}; expected an integer")
         value = int(value)

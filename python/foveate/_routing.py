@@ -34,10 +34,10 @@ def attend(
     results: tuple[Tensor, Tensor | None]
     if not direct:
         transformed = torch._C._are_functorch_transforms_active()
-        op = _ops.TransformableForward.apply if transformed else _ops.forward_op
+        op = _ops.differentiable_forward if transformed else _ops.forward_op
         results = op(*_split(sources), *indices, *options)
     elif _needs_autograd(sources):
-        results = _Attention.apply(indices, options, *sources)
+        results = _Attention.apply(indices, options, *sources)  # type: ignore[no-untyped-call]
     else:
         q, k, v = _split(sources)
         lse = _launch.allocate_lse(q) if want_lse else None
@@ -70,7 +70,7 @@ class _Attention(torch.autograd.Function):
         # Grad mode is on here only under create_graph, which needs a node in the graph.
         if torch.is_grad_enabled() or _is_intercepted() or not _are_plain((dout, dlse), True):
             arguments = (*inputs, out, lse, dout, dlse, *indices, *ctx.options)
-            gradients = _stack(_ops.TransformableBackward.apply(*arguments), len(sources))
+            gradients = _stack(_ops.differentiable_backward(*arguments), len(sources))
         else:
             gradients = [_launch.allocate(source, source.shape) for source in sources]
             _launch.backward(inputs, out, lse, dout, dlse, _split(gradients), indices, ctx.options)

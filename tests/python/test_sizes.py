@@ -1,5 +1,6 @@
 """Empty problems, offsets beyond 32 bits, a million tokens, and the memory that passes take."""
 
+import gc
 import math
 
 import pytest
@@ -109,6 +110,7 @@ def test_a_million_tokens_on_sampled_rows(gpu):
 
 def with_scratch_bytes(call):
     """Returns a call's results, and the most GPU memory that it held beyond them."""
+    gc.collect()  # garbage freed during the call would hide what it takes
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     results = call()
