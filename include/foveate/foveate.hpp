@@ -10,8 +10,8 @@
 
 #include "foveate/foveate.h"
 
-namespace foveate {
-// Keeps these names apart from the library's own, should a program link it statically.
+// The inline namespace keeps these names apart from those inside the library.
+namespace foveate {  // NOLINT(modernize-concat-nested-namespaces): that needs C++20
 inline namespace v1 {
 
 class Error : public std::runtime_error {

@@ -76,6 +76,16 @@ void copy_tensor(const foveate_tensor& tensor, TensorDescription& copy) {
   }
 }
 
+// Folds whole 64-bit words into a hash, with one multiplication for all of them.
+std::uint64_t mix(std::uint64_t state, const void* words, std::size_t bytes) {
+  for (std::size_t at = 0; at < bytes; at += sizeof state) {
+    std::uint64_t word = 0;
+    std::memcpy(&word, static_cast<const char*>(words) + at, sizeof word);
+    state = std::rotl(state, 23) + word;
+  }
+  return state * 0x9E3779B97F4A7C15ULL;
+}
+
 std::string tuple_text(const std::int64_t* values, int count) {
   return concat("(", joined(std::span(values, count)), count == 1 ? ",)" : ")");
 }
@@ -99,21 +109,11 @@ bool Description::operator==(const Description& other) const {
 }
 
 std::size_t Description::hash() const {
-  // Each word has its own odd multiplier, so the products don't wait for each other.
-  constexpr std::size_t kWords = sizeof(Description) / sizeof(std::uint64_t);
-  static constexpr auto kMultipliers = [] {
-    std::array<std::uint64_t, kWords> multipliers{};
-    std::uint64_t state = 1;
-    for (std::uint64_t& multiplier : multipliers) {
-      state = (state ^ (state >> 29U)) * 0x9E3779B97F4A7C15ULL + 1;
-      multiplier = state | 1U;
-    }
-    return multipliers;
-  }();
-  const auto words = std::bit_cast<std::array<std::uint64_t, kWords>>(*this);
-  std::uint64_t sum = 0;
-  for (std::size_t i = 0; i < kWords; ++i) sum += words[i] * kMultipliers[i];
-  return sum ^ (sum >> 32U);
+  std::uint64_t state = mix(0, this, offsetof(Description, tensors));
+  for (const TensorDescription& tensor : tensors.values) {
+    if (tensor.present != 0) state = mix(state, &tensor, sizeof tensor);
+  }
+  return state;
 }
 
 void init_problem(foveate_problem* problem, std::size_t struct_size) {

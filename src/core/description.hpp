@@ -23,7 +23,7 @@ struct TensorDescription {
   bool operator==(const TensorDescription&) const = default;
 };
 
-// Nothing in it has been validated. It has no padding, so it is compared and hashed as bytes.
+// Nothing in it has been validated. It has no padding, so it is compared as bytes.
 struct Description {
   foveate_direction direction = 0;
   foveate_device_type device_type = 0;

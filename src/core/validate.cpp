@@ -12,7 +12,7 @@ namespace foveate {
 namespace {
 
 // Far beyond any memory, and small enough that a back end can pad it and count it in bytes.
-constexpr std::int64_t kMaxElements = std::int64_t{1} << 56U;
+constexpr std::int64_t kMaxElements = 1ULL << 56U;
 // OpenMP ends the process if it can't start a thread, so a wild count must not reach it.
 constexpr int kMaxThreads = 4096;
 constexpr std::int64_t kNoLimit = std::numeric_limits<std::int64_t>::max();

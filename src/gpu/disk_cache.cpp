@@ -22,7 +22,8 @@ namespace fs = std::filesystem;
 
 constexpr const char* kExtension = ".kernel";
 // Hundreds of times any kernel's size. It keeps a damaged entry from exhausting memory.
-constexpr off_t kLargestEntry = off_t{1} << 28U;
+constexpr off_t kLargestEntry = 1U << 28U;
+constexpr mode_t kWritableByOthers = 0022;
 
 [[noreturn]] void fail_with_errno(const char* action, const fs::path& path) {
   const std::string reason = std::generic_category().message(errno);
@@ -33,8 +34,9 @@ constexpr off_t kLargestEntry = off_t{1} << 28U;
 // folder's descriptor, so that nobody can swap the folder after it was checked.
 class PrivateFile {
  public:
-  PrivateFile(int folder, const fs::path& path, int flags)
-      : path_(path), descriptor_(openat(folder, path.c_str(), flags | O_CLOEXEC, 0600)) {
+  PrivateFile(int folder, const fs::path& path, unsigned flags)
+      : path_(path),
+        descriptor_(openat(folder, path.c_str(), static_cast<int>(flags | O_CLOEXEC), 0600)) {
     if (descriptor_ < 0) fail_with_errno("open", path_);
     if (const char* flaw = find_flaw()) {
       close(descriptor_);
@@ -74,7 +76,7 @@ class PrivateFile {
   const char* find_flaw() {
     if (fstat(descriptor_, &status_) != 0) return "its owner can't be read";
     if (status_.st_uid != geteuid()) return "another user owns it";
-    if ((status_.st_mode & (S_IWGRP | S_IWOTH)) != 0) {
+    if ((status_.st_mode & kWritableByOthers) != 0) {
       return "other users can write to it (`chmod go-w` stops that)";
     }
     return nullptr;

@@ -74,7 +74,7 @@ std::string padded_tail(std::string_view message) {
   tail += '\x80';
   const std::uint64_t bits = std::uint64_t{message.size()} * 8;
   while ((tail.size() + sizeof bits) % kBlockBytes != 0) tail += '\0';
-  for (int shift = 56; shift >= 0; shift -= 8) tail += static_cast<char>(bits >> shift);
+  for (unsigned byte = 1; byte <= 8; ++byte) tail += static_cast<char>(bits >> (64 - 8 * byte));
   return tail;
 }
 
@@ -90,8 +90,9 @@ std::string sha256(std::string_view message) {
   }
   std::string digits;
   for (const Word word : state) {
-    for (int shift = 28; shift >= 0; shift -= 4)
-      digits += "0123456789abcdef"[(word >> shift) & 15U];
+    for (unsigned digit = 1; digit <= 8; ++digit) {
+      digits += "0123456789abcdef"[(word >> (32 - 4 * digit)) & 15U];
+    }
   }
   return digits;
 }

@@ -38,7 +38,7 @@ TEST(CApi, TensorInitChecksTheShape) {
   };
   EXPECT_TRUE(invalid(init({1, 1, 1, 1, 1}), "rank is 5"));
   EXPECT_TRUE(invalid(init({2, -1}), "shape is (2, -1)"));
-  EXPECT_TRUE(invalid(init({1LL << 40U, 1LL << 40U}), "fit in 64 bits"));
+  EXPECT_TRUE(invalid(init({1ULL << 40U, 1ULL << 40U}), "fit in 64 bits"));
 }
 
 TEST(CApi, EachThreadHasItsOwnError) {

@@ -118,7 +118,7 @@ TEST(Validate, TiesEveryAxisOfEveryOperandToTheOthers) {
 }
 
 TEST(Validate, AcceptsNoOutputWhoseElementsCollide) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): a test must repeat
   int accepted = 0;
   for (int trial = 0; trial < 3000; ++trial) {
     Sample sample;
