@@ -33,6 +33,9 @@ run: .venv/has-test
 test: build
 	$(IN_VENV) ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
 	$(IN_VENV) python $(PYTEST) $(ARGS)
+ifeq ($(shell uname -m)$(ARGS),x86_64)
+	$(IN_VENV) FOVEATE_EMULATOR_BUILD=$(BUILD) python $(PYTEST) tests/hopper_emulator -m quick
+endif
 
 sanitize: .venv/has-test googletest
 	$(IN_VENV) cmake --preset sanitize

@@ -12,9 +12,27 @@ HERE = Path(__file__).resolve().parent
 
 TOO_SLOW = {
     "test_8k_tokens_on_sampled_rows",
+    "test_few_or_tiny_tiles[1200-sequences]",
     "test_many_tiles_a_block",
+    "test_runs_repeat",
 }
 NEED_CUDA_MEMORY = {"test_memory_beyond_the_results"}
+# Each further pair of dims and dtype costs three compilations, so these keep to a few.
+QUICK = {
+    "test_a_bad_length_makes_only_its_sequence_nan",
+    "test_a_neighbouring_sequence_never_shows",
+    "test_any_scale",
+    "test_close_scores_near_1e5",
+    "test_dims[59-59-bfloat16]",
+    "test_dims[192-128-bfloat16]",
+    "test_each_kernel_briefly",
+    "test_empty_problems",
+    "test_gradient_through_lse",
+    "test_ragged_batches",
+    "test_rows_without_keys",
+    "test_rules_that_skip_whole_tiles",
+    "test_windows_and_chunks",
+}
 
 
 def _runs_alone(config):
@@ -47,11 +65,15 @@ def _is_borrowed(item):
     return item.path.is_relative_to(HERE) and item.function.__module__ != item.module.__name__
 
 
+def _is_among(item, names):
+    return item.name in names or item.originalname in names
+
+
 def _suits_the_emulator(item):
     return (
         "backend" in item.fixturenames
         and item.get_closest_marker("large") is None
-        and item.originalname not in TOO_SLOW | NEED_CUDA_MEMORY
+        and not _is_among(item, TOO_SLOW | NEED_CUDA_MEMORY)
         and str(_parameters(item).get("dtype")) != "torch.float32"
     )
 
@@ -59,6 +81,9 @@ def _suits_the_emulator(item):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     items[:] = [item for item in items if not _is_borrowed(item) or _suits_the_emulator(item)]
+    for item in filter(_is_borrowed, items):
+        if _is_among(item, QUICK):
+            item.add_marker("quick")
 
 
 @pytest.fixture
@@ -67,7 +92,9 @@ def backend(request, monkeypatch):
 
     # Each test gets another order of warps, and the same one every time.
     if "FOVEATE_EMULATOR_SEED" not in os.environ:
-        monkeypatch.setenv("FOVEATE_EMULATOR_SEED", str(zlib.crc32(request.node.name.encode()) >> 1))
+        monkeypatch.setenv(
+            "FOVEATE_EMULATOR_SEED", str(zlib.crc32(request.node.name.encode()) >> 1)
+        )
     with _launch.forced(backend="hopper", poison=math.nan):
         yield "cpu:0"  # the CPU to PyTorch, but not to tests that compare it with "cpu"
 

@@ -9,7 +9,7 @@ namespace {
 // Lives in the barrier's own eight bytes, so that overwriting them shows.
 struct Barrier {
   static constexpr int kSignature = 0x5a5;
-  static constexpr int kMostArrivals = (1 << 14) - 1;
+  static constexpr int kMostArrivals = (1U << 14U) - 1;
   static constexpr u32 kMostBytes = (1U << 20U) - 1;
 
   u64 signature : 11;
@@ -35,7 +35,7 @@ Barrier& barrier_at(u32 address) {
 }
 
 void arrive_as_warp(NamedBarrier& barrier, int id, int threads) {
-  const u32 bit = 1U << running.warp->index;
+  const u32 bit = 1U << place->thread.x / kLanes;
   require((barrier.warps_arrived & bit) == 0, "a warp came to named barrier ", id,
           " twice in one phase");
   require(barrier.warps_arrived == 0 || barrier.threads == threads,

@@ -64,7 +64,7 @@ int attribute(int id) {
     case cu::kMultiprocessorCount:
       return multiprocessors();
     case cu::kL2CacheSize:
-      return multiprocessors() * ((50 << 20) / 132);  // a real one's share
+      return multiprocessors() * (50 * 1024 * 1024 / 132);  // a real one's share
     case cu::kCapabilityMajor:
       return 9;
     case cu::kCapabilityMinor:

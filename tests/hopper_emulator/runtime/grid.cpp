@@ -71,7 +71,7 @@ class AccessTrap {
 
 // Stacks are kept for later launches. Their ends are staggered, to spread them over the cache.
 char* stack_end(std::size_t index) {
-  constexpr std::size_t kStackBytes = 128 << 10;
+  constexpr std::size_t kStackBytes = 128U << 10U;
   static std::deque<GuardedMemory> stacks;
   while (stacks.size() <= index) stacks.emplace_back(kStackBytes);
   return stacks[index].end() - index % 61 * 64;
