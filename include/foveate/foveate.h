@@ -32,7 +32,15 @@ enum {
 };
 
 typedef int32_t foveate_dtype;
-enum { FOVEATE_FLOAT32 = 1, FOVEATE_FLOAT16 = 2, FOVEATE_BFLOAT16 = 3, FOVEATE_INT32 = 4 };
+enum {
+  FOVEATE_FLOAT32 = 1,
+  FOVEATE_FLOAT16 = 2,
+  FOVEATE_BFLOAT16 = 3,
+  FOVEATE_INT32 = 4,
+  FOVEATE_FLOAT8_E4M3 = 5,
+  FOVEATE_BOOL = 6, /* one byte; anything but 0 is true */
+  FOVEATE_INT64 = 7
+};
 
 typedef int32_t foveate_device_type;
 enum { FOVEATE_DEVICE_CPU = 0, FOVEATE_DEVICE_CUDA = 1 };
@@ -52,7 +60,12 @@ enum {
   FOVEATE_SCHEDULE_DYNAMIC_PERSISTENT = 3
 };
 
-enum { FOVEATE_MAX_RANK = 4, FOVEATE_WORKSPACE_ALIGNMENT = 256 };
+enum {
+  FOVEATE_MAX_RANK = 4,
+  FOVEATE_MAX_MERGE_PARTS = 256,
+  FOVEATE_WORKSPACE_ALIGNMENT = 256,
+  FOVEATE_MASK_SUMMARY_ALIGNMENT = 16
+};
 
 typedef struct foveate_tensor {
   size_t struct_size;
@@ -105,7 +118,73 @@ typedef struct foveate_problem {
 
   foveate_backend backend;   /* default: the fastest that serves the problem */
   foveate_schedule schedule; /* default: chosen from the problem */
+
+  /* Split-KV, in forward. */
+  int32_t splits;          /* parts into which to cut a sequence's keys; default 0: automatic */
+  int32_t batch_invariant; /* a sequence's bits don't depend on the rest of the batch */
+
+  /* A KV cache, in forward. With cache_seqlens, k and v are (rows, capacity, kv_heads, dim), or
+   * (pages, page_size, kv_heads, dim) with a page table, and q is dense or packed by cu_seqlens_q.
+   * They may be FP8. Without v, the values are the first dim_v columns of k. */
+  const foveate_tensor* cache_seqlens; /* int32 (batch): slots in use before the append */
+  const foveate_tensor* cache_rows;    /* int32 (batch): the row of the cache, or of the table */
+  const foveate_tensor* leftpad;       /* int32 (batch): unused slots before the first key */
+  const foveate_tensor* page_table;    /* int32 (rows, pages a row) */
+  const foveate_tensor* k_scale;       /* fp32 (batch or 1, kv_heads or 1): an FP8 key's factor */
+  const foveate_tensor* v_scale;
+
+  /* Written to the cache from slot cache_seqlens, and attended to. In q's dtype, and dense
+   * (batch, len_new, kv_heads, dim), or (tokens_new, kv_heads, dim) with cu_seqlens_new. */
+  const foveate_tensor* k_new;
+  const foveate_tensor* v_new;
+  const foveate_tensor* cu_seqlens_new;
+  const foveate_tensor* rotary_cos; /* (positions, rotated dims / 2), q's dtype or fp32 */
+  const foveate_tensor* rotary_sin;
+  const foveate_tensor* rotary_positions; /* int32 (batch): the first; default cache_seqlens */
+  int32_t rotary_interleaved;             /* pairs are (2t, 2t + 1), not (t, t + rotated / 2) */
+
+  /* The order is scale, softcap, ALiBi and bias, mask, softmax, dropout. mask and bias are
+   * (batch or 1, heads or kv_heads or 1, len_q or 1, len_k or 1), and are indexed by position
+   * within the sequence. */
+  double softcap;                     /* x becomes softcap * tanh(x / softcap); default 0: none */
+  const foveate_tensor* alibi_slopes; /* fp32 (batch or 1, heads) */
+  const foveate_tensor* bias;         /* q's dtype or fp32; the lowest finite value hides a key */
+  const foveate_tensor* mask;         /* bool; true keeps */
+  const void* mask_summary;           /* optional: what foveate_mask_summarize made of mask */
+  const foveate_tensor* sinks;        /* fp32 (heads): one more logit in each row's sum */
+  double dropout;                     /* the rate, in [0, 1); rounded to a multiple of 2^-16 */
+  const int64_t* dropout_state;       /* on the device: seed, then offset */
+
+  const foveate_tensor* dbias;  /* backward, optional: shaped like bias */
+  const foveate_tensor* dsinks; /* likewise */
+  /* Forward, optional, needs lse: (batch, heads, len_q, len_k) in q's dtype. The softmax's
+   * weights, with the sign bit set where dropout dropped one. */
+  const foveate_tensor* weights;
 } foveate_problem;
+
+/* Joins the results of attention over disjoint sets of keys into the result over all of them.
+ * Every out is dense or packed as in foveate_problem, with one shape, and every LSE is fp32. The
+ * parts share a dtype, which the result need not have. A row of a part whose LSE is infinite counts
+ * for nothing, whatever its out holds. */
+typedef struct foveate_merge_problem {
+  size_t struct_size;
+  foveate_direction direction;     /* default: forward */
+  foveate_device_type device_type; /* default: the CPU */
+  int32_t device_index;
+  int32_t threads;
+
+  int64_t parts; /* the length of each array; from 1 to FOVEATE_MAX_MERGE_PARTS */
+  const foveate_tensor* const* outs;
+  const foveate_tensor* const* lses;
+
+  const foveate_tensor* out; /* forward only */
+  const foveate_tensor* lse; /* forward only, optional */
+
+  const foveate_tensor* dout;         /* backward only, as are the rest */
+  const foveate_tensor* dlse;         /* optional */
+  const foveate_tensor* const* douts; /* written, in the parts' dtype */
+  const foveate_tensor* const* dlses; /* written */
+} foveate_merge_problem;
 
 typedef struct foveate_plan foveate_plan;
 
@@ -125,7 +204,8 @@ FOVEATE_API foveate_status foveate_tensor_init(foveate_tensor* tensor, size_t st
 FOVEATE_API foveate_status foveate_problem_init(foveate_problem* problem, size_t struct_size);
 
 /* Validates a problem, chooses a back end, and compiles or loads its kernels. Data pointers are
- * not used. Plans are cached, so asking again for the same problem is cheap. */
+ * not used, except that a plan knows whether mask_summary is NULL. Plans are cached, so asking
+ * again for the same problem is cheap. */
 FOVEATE_API foveate_status foveate_plan_create(const foveate_problem* problem, foveate_plan** plan);
 
 /* Accepts NULL. Work that the plan has queued or captured stays valid. */
@@ -133,6 +213,9 @@ FOVEATE_API void foveate_plan_destroy(foveate_plan* plan);
 
 /* Bytes of scratch memory that a run needs, on the problem's device. Often 0. */
 FOVEATE_API size_t foveate_plan_workspace_size(const foveate_plan* plan);
+
+/* The most parts into which a run may cut a sequence's keys; 1 if it cuts none. */
+FOVEATE_API int32_t foveate_plan_splits(const foveate_plan* plan);
 
 /* One line for people: the back end, kernels and schedule. Lives as long as the plan. */
 FOVEATE_API const char* foveate_plan_summary(const foveate_plan* plan);
@@ -145,6 +228,24 @@ FOVEATE_API const char* foveate_plan_summary(const foveate_plan* plan);
 FOVEATE_API foveate_status foveate_plan_run(const foveate_plan* plan,
                                             const foveate_problem* problem, void* workspace,
                                             size_t workspace_size, void* stream);
+
+/* Bytes that the summary of a mask takes. The mask has rank 4; its data is not used. */
+FOVEATE_API foveate_status foveate_mask_summary_size(const foveate_tensor* mask, size_t* size);
+
+/* Writes the summary that a problem with this mask would otherwise make in each run. `summary` is
+ * on the mask's device, aligned to FOVEATE_MASK_SUMMARY_ALIGNMENT bytes. The device, `threads` and
+ * `stream` are as in a problem and its run. */
+FOVEATE_API foveate_status foveate_mask_summarize(const foveate_tensor* mask,
+                                                  foveate_device_type device_type,
+                                                  int32_t device_index, int32_t threads,
+                                                  void* summary, size_t summary_size, void* stream);
+
+/* Fills in the defaults. `struct_size` is sizeof(foveate_merge_problem). */
+FOVEATE_API foveate_status foveate_merge_problem_init(foveate_merge_problem* problem,
+                                                      size_t struct_size);
+
+/* Needs no plan and no workspace. `stream` is as in foveate_plan_run. */
+FOVEATE_API foveate_status foveate_merge(const foveate_merge_problem* problem, void* stream);
 
 /* Empties the plan cache. Plans that the caller holds stay valid. */
 FOVEATE_API void foveate_plan_cache_clear(void);

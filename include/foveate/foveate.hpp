@@ -55,6 +55,7 @@ class Plan {
   }
 
   std::size_t workspace_size() const { return foveate_plan_workspace_size(plan_.get()); }
+  std::int32_t splits() const { return foveate_plan_splits(plan_.get()); }
   const char* summary() const { return foveate_plan_summary(plan_.get()); }
 
   void run(const foveate_problem& problem, void* workspace, std::size_t workspace_size,

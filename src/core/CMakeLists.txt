@@ -2,10 +2,13 @@ target_sources(foveate_host PRIVATE
   c_api.cpp
   checked_plan.cpp
   description.cpp
+  features.cpp
+  index_data.cpp
   json.cpp
   plan_cache.cpp
   planner.cpp
   problem.cpp
+  shapes.cpp
   system_report.cpp
   validate.cpp)
 set_source_files_properties(c_api.cpp TARGET_DIRECTORY foveate_host

@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 
+#include "core/features.hpp"
 #include "core/problem.hpp"
 
 namespace foveate {
@@ -20,6 +21,8 @@ class Plan {
 
   virtual std::size_t workspace_bytes() const = 0;
   virtual std::string summary() const = 0;
+  // The most parts into which a sequence's keys may be cut.
+  virtual int splits() const { return 1; }
   // Allocates nothing. Whatever it throws about its arguments, it throws before writing anything.
   virtual void run(const Buffers& buffers) const = 0;
 };
@@ -31,6 +34,8 @@ struct Backend {
   // What keeps the back end from serving the problem, or nothing if it can.
   std::optional<std::string> (*obstacle)(const Problem& problem);
   std::unique_ptr<Plan> (*plan)(const Problem& problem);
+  // The planner keeps from it any problem that uses another.
+  Features features{};
 };
 
 namespace cpu {

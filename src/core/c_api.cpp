@@ -74,7 +74,7 @@ foveate_status foveate_plan_create(const foveate_problem* problem, foveate_plan*
   return guarded([&] {
     foveate::require_pointer(static_cast<const void*>(plan), "plan");
     *plan = nullptr;
-    foveate::PerOperand<void*> unused_data;
+    foveate::Buffers unused_data;
     *plan = new foveate_plan{plan_cache().get(foveate::describe(problem, unused_data))};
   });
 }
@@ -83,6 +83,10 @@ void foveate_plan_destroy(foveate_plan* plan) { delete plan; }
 
 size_t foveate_plan_workspace_size(const foveate_plan* plan) {
   return plan == nullptr ? 0 : plan->plan->workspace_bytes();
+}
+
+int32_t foveate_plan_splits(const foveate_plan* plan) {
+  return plan == nullptr ? 0 : plan->plan->splits();
 }
 
 const char* foveate_plan_summary(const foveate_plan* plan) {
@@ -95,6 +99,23 @@ foveate_status foveate_plan_run(const foveate_plan* plan, const foveate_problem*
     foveate::require_pointer(plan, "plan");
     plan->plan->run(problem, workspace, workspace_size, stream);
   });
+}
+
+foveate_status foveate_mask_summary_size(const foveate_tensor*, size_t*) {
+  return report(FOVEATE_UNSUPPORTED, "no back end summarises masks");
+}
+
+foveate_status foveate_mask_summarize(const foveate_tensor*, foveate_device_type, int32_t, int32_t,
+                                      void*, size_t, void*) {
+  return report(FOVEATE_UNSUPPORTED, "no back end summarises masks");
+}
+
+foveate_status foveate_merge_problem_init(foveate_merge_problem*, size_t) {
+  return report(FOVEATE_UNSUPPORTED, "no back end merges");
+}
+
+foveate_status foveate_merge(const foveate_merge_problem*, void*) {
+  return report(FOVEATE_UNSUPPORTED, "no back end merges");
 }
 
 void foveate_plan_cache_clear() {

@@ -19,6 +19,7 @@ class CheckedPlan {
 
   const Description& description() const { return description_; }
   std::size_t workspace_bytes() const { return workspace_bytes_; }
+  int splits() const { return plan_->splits(); }
   const std::string& summary() const { return summary_; }
 
   // Allocates nothing unless it throws.
@@ -34,6 +35,7 @@ class CheckedPlan {
   };
 
   void check_data(const PerOperand<void*>& data) const;
+  void check_untyped_data(const Buffers& buffers) const;
   void check_workspace(const void* workspace, std::size_t size) const;
 
   Description description_;

@@ -14,7 +14,8 @@
 namespace foveate {
 namespace {
 
-static_assert(std::has_unique_object_representations_v<Description>);
+static_assert(std::has_unique_object_representations_v<Options>);
+static_assert(std::has_unique_object_representations_v<TensorDescription>);
 
 constexpr double kDefaultScale = std::numeric_limits<double>::quiet_NaN();
 
@@ -66,16 +67,6 @@ int axes_held(std::int64_t rank) {
   return static_cast<int>(std::clamp<std::int64_t>(rank, 0, FOVEATE_MAX_RANK));
 }
 
-void copy_tensor(const foveate_tensor& tensor, TensorDescription& copy) {
-  copy.present = 1;
-  copy.dtype = tensor.dtype;
-  copy.rank = tensor.rank;
-  for (int axis = 0; axis < FOVEATE_MAX_RANK && axis < tensor.rank; ++axis) {
-    copy.shape[axis] = tensor.shape[axis];
-    copy.strides[axis] = tensor.strides[axis];
-  }
-}
-
 // Folds whole 64-bit words into a hash, with one multiplication for all of them.
 std::uint64_t mix(std::uint64_t state, const void* words, std::size_t bytes) {
   for (std::size_t at = 0; at < bytes; at += sizeof state) {
@@ -90,8 +81,9 @@ std::string tuple_text(const std::int64_t* values, int count) {
   return concat("(", joined(std::span(values, count)), count == 1 ? ",)" : ")");
 }
 
-std::string tensor_text(const TensorDescription& tensor) {
-  if (tensor.present == 0) return "absent";
+std::string tensor_text(const Description& description, Operand operand) {
+  if (!description.has(operand)) return "absent";
+  const TensorDescription& tensor = description.tensor(operand);
   return concat(dtype_text(tensor.dtype), " of rank ", tensor.rank, " with shape ",
                 shape_text(tensor), " and strides ", strides_text(tensor));
 }
@@ -102,17 +94,25 @@ bool TensorDescription::empty() const {
   return std::find(shape.begin(), shape.begin() + rank, 0) != shape.begin() + rank;
 }
 
-double Description::scale() const { return std::bit_cast<double>(scale_bits); }
+double Options::scale() const { return std::bit_cast<double>(scale_bits); }
+double Options::softcap() const { return std::bit_cast<double>(softcap_bits); }
+double Options::dropout() const { return std::bit_cast<double>(dropout_bits); }
 
 bool Description::operator==(const Description& other) const {
-  return std::memcmp(this, &other, sizeof(Description)) == 0;
+  const Options& options = *this;
+  const Options& other_options = other;
+  if (std::memcmp(&options, &other_options, sizeof options) != 0) return false;
+  bool same = true;
+  present.for_each([&](Operand operand) {
+    same = same && std::memcmp(&tensor(operand), &other.tensor(operand), sizeof tensors_[0]) == 0;
+  });
+  return same;
 }
 
 std::size_t Description::hash() const {
-  std::uint64_t state = mix(0, this, offsetof(Description, tensors));
-  for (const TensorDescription& tensor : tensors.values) {
-    if (tensor.present != 0) state = mix(state, &tensor, sizeof tensor);
-  }
+  std::uint64_t state = mix(0, static_cast<const Options*>(this), sizeof(Options));
+  present.for_each(
+      [&](Operand operand) { state = mix(state, &tensor(operand), sizeof tensors_[0]); });
   return state;
 }
 
@@ -149,7 +149,17 @@ void init_tensor(foveate_tensor* tensor, std::size_t struct_size, void* data, fo
   write_struct(tensor, struct_size, filled);
 }
 
-Description describe(const foveate_problem* problem, PerOperand<void*>& data) {
+TensorDescription describe(const char* name, const foveate_tensor& tensor) {
+  check_readable(name, tensor, kSmallestTensor);
+  TensorDescription copy{tensor.dtype, tensor.rank, {}, {}};
+  for (int axis = 0; axis < FOVEATE_MAX_RANK && axis < tensor.rank; ++axis) {
+    copy.shape[axis] = tensor.shape[axis];
+    copy.strides[axis] = tensor.strides[axis];
+  }
+  return copy;
+}
+
+Description describe(const foveate_problem* problem, Buffers& buffers) {
   require_pointer(problem, "problem");
   check_readable("problem", *problem, kSmallestProblem);
   foveate_problem padded;
@@ -173,12 +183,20 @@ Description describe(const foveate_problem* problem, PerOperand<void*>& data) {
   description.deterministic = problem->deterministic;
   description.backend = problem->backend;
   description.schedule = problem->schedule;
+  description.splits = problem->splits;
+  description.batch_invariant = problem->batch_invariant;
+  description.rotary_interleaved = problem->rotary_interleaved;
+  description.mask_summarized = problem->mask_summary != nullptr ? 1 : 0;
+  description.softcap_bits = std::bit_cast<std::uint64_t>(problem->softcap);
+  description.dropout_bits = std::bit_cast<std::uint64_t>(problem->dropout);
+  buffers.mask_summary = problem->mask_summary;
+  buffers.dropout_state = reinterpret_cast<const i64*>(problem->dropout_state);
+#pragma GCC unroll 64  // an absent operand then costs one test
   for (const OperandSpec& spec : kOperandSpecs) {
     const foveate_tensor* tensor = problem->*spec.field;
     if (tensor == nullptr) continue;
-    check_readable(spec.name, *tensor, kSmallestTensor);
-    copy_tensor(*tensor, description.tensors[spec.operand]);
-    data[spec.operand] = tensor->data;
+    description.add(spec.operand, describe(spec.name, *tensor));
+    buffers.data[spec.operand] = tensor->data;
   }
   return description;
 }
@@ -203,10 +221,18 @@ std::string first_difference(const Description& given, const Description& planne
   compare("deterministic", &Description::deterministic);
   compare("backend", &Description::backend);
   compare("schedule", &Description::schedule);
+  compare("splits", &Description::splits);
+  compare("batch_invariant", &Description::batch_invariant);
+  compare("rotary_interleaved", &Description::rotary_interleaved);
+  compare("mask_summary != NULL", &Description::mask_summarized);
+  if (given.softcap_bits != planned.softcap_bits)
+    note("softcap", given.softcap(), planned.softcap());
+  if (given.dropout_bits != planned.dropout_bits)
+    note("dropout", given.dropout(), planned.dropout());
   for (const OperandSpec& spec : kOperandSpecs) {
-    const TensorDescription& now = given.tensors[spec.operand];
-    const TensorDescription& before = planned.tensors[spec.operand];
-    if (now != before) note(spec.name, tensor_text(now), tensor_text(before));
+    const std::string now = tensor_text(given, spec.operand);
+    const std::string before = tensor_text(planned, spec.operand);
+    if (now != before) note(spec.name, now, before);
   }
   return text;
 }
@@ -219,6 +245,11 @@ int bytes_of(foveate_dtype dtype) {
     case FOVEATE_FLOAT16:
     case FOVEATE_BFLOAT16:
       return 2;
+    case FOVEATE_FLOAT8_E4M3:
+    case FOVEATE_BOOL:
+      return 1;
+    case FOVEATE_INT64:
+      return 8;
     default:
       return 0;
   }
@@ -234,6 +265,12 @@ std::string dtype_text(foveate_dtype dtype) {
       return "bfloat16";
     case FOVEATE_INT32:
       return "int32";
+    case FOVEATE_FLOAT8_E4M3:
+      return "float8_e4m3";
+    case FOVEATE_BOOL:
+      return "bool";
+    case FOVEATE_INT64:
+      return "int64";
     default:
       return concat("unknown (", dtype, ")");
   }

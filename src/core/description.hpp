@@ -6,25 +6,24 @@
 #include <cstdint>
 #include <string>
 
-#include "core/problem.hpp"
+#include "core/operands.hpp"
 
 namespace foveate {
 
-// All zero for an absent tensor, and past the rank.
+// Zero past the rank.
 struct TensorDescription {
-  std::int32_t present = 0;
-  foveate_dtype dtype = 0;
-  std::int64_t rank = 0;
-  std::array<std::int64_t, FOVEATE_MAX_RANK> shape{};
-  std::array<std::int64_t, FOVEATE_MAX_RANK> strides{};
+  foveate_dtype dtype;
+  std::int32_t rank;
+  std::array<std::int64_t, FOVEATE_MAX_RANK> shape;
+  std::array<std::int64_t, FOVEATE_MAX_RANK> strides;
 
   // Whether it has no elements. Requires a valid rank.
   bool empty() const;
   bool operator==(const TensorDescription&) const = default;
 };
 
-// Nothing in it has been validated. It has no padding, so it is compared as bytes.
-struct Description {
+// All of a description but its tensors. It has no padding, so it is compared as bytes.
+struct Options {
   foveate_direction direction = 0;
   foveate_device_type device_type = 0;
   std::int32_t device_index = 0;
@@ -37,20 +36,49 @@ struct Description {
   std::int32_t deterministic = 0;
   foveate_backend backend = 0;
   foveate_schedule schedule = 0;
-  PerOperand<TensorDescription> tensors;
+  std::int32_t splits = 0;
+  std::int32_t batch_invariant = 0;
+  std::int32_t rotary_interleaved = 0;
+  std::int32_t mask_summarized = 0;
+  std::uint64_t softcap_bits = 0;
+  std::uint64_t dropout_bits = 0;
+  OperandSet present;
 
   double scale() const;
-  bool has(Operand operand) const { return tensors[operand].present != 0; }
+  double softcap() const;
+  double dropout() const;
+  bool has(Operand operand) const { return present.has(operand); }
+};
+
+// Nothing in it has been validated.
+class Description : public Options {
+ public:
+  // Every run makes a description, so the room for absent tensors is never written or read.
+  Description() {}  // NOLINT(*-member-init, *-use-equals-default)
+
+  void add(Operand operand, const TensorDescription& tensor) {
+    present.add(operand);
+    tensors_[static_cast<std::size_t>(operand)] = tensor;
+  }
+  // Requires that the operand is present.
+  const TensorDescription& tensor(Operand operand) const {
+    return tensors_[static_cast<std::size_t>(operand)];
+  }
+
   bool operator==(const Description& other) const;
   std::size_t hash() const;
+
+ private:
+  std::array<TensorDescription, kOperands> tensors_;
 };
 
 void init_problem(foveate_problem* problem, std::size_t struct_size);
 void init_tensor(foveate_tensor* tensor, std::size_t struct_size, void* data, foveate_dtype dtype,
                  std::int32_t rank, const std::int64_t* shape);
 
-// Checks only that the structs can be read. Leaves the tensors' data pointers in `data`.
-Description describe(const foveate_problem* problem, PerOperand<void*>& data);
+// These check only that the structs can be read. The problem's pointers are left in `buffers`.
+Description describe(const foveate_problem* problem, Buffers& buffers);
+TensorDescription describe(const char* name, const foveate_tensor& tensor);
 
 // Names the first field in which two unequal descriptions differ, with both values.
 std::string first_difference(const Description& given, const Description& planned);

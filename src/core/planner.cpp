@@ -25,6 +25,12 @@ void check_requested_backend(const Problem& problem, Backends backends) {
        ", but it must be a FOVEATE_BACKEND_* value");
 }
 
+std::optional<std::string> obstacle_to(const Backend& backend, const Problem& problem) {
+  const std::string missing = missing_features(problem, backend.features);
+  if (!missing.empty()) return "it doesn't support " + missing;
+  return backend.obstacle(problem);
+}
+
 }  // namespace
 
 Backends built_backends() {
@@ -38,7 +44,7 @@ std::unique_ptr<Plan> make_plan(const Problem& problem, Backends backends) {
   for (const Backend* backend : backends) {
     const bool wanted = problem.backend == FOVEATE_BACKEND_AUTO || problem.backend == backend->id;
     if (!wanted || backend->device_type != problem.device_type) continue;
-    const std::optional<std::string> obstacle = backend->obstacle(problem);
+    const std::optional<std::string> obstacle = obstacle_to(*backend, problem);
     if (!obstacle) return backend->plan(problem);
     obstacles += concat(obstacles.empty() ? " " : "; ", backend->name, ": ", *obstacle);
   }

@@ -1,6 +1,5 @@
 #include "core/problem.hpp"
 
-#include "core/error.hpp"
 #include "core/operands.hpp"
 
 namespace foveate {
@@ -14,53 +13,81 @@ constexpr bool specs_are_in_order() {
 }
 static_assert(specs_are_in_order());
 
-void check_offsets(const rules::Axis& axis, int sequences, const char* name, const char* tensor) {
-  if (!axis.offsets.given()) return;
-  for (int i = 0; i <= sequences; ++i) {
-    const int offset = axis.offsets[i];
-    if (offset < 0 || offset > axis.rows) {
-      fail(FOVEATE_INVALID_INDEX_DATA, name, "[", i, "] is ", offset, ", but it must be from 0 to ",
-           axis.rows, ", the number of tokens in ", tensor);
-    }
-    if (i > 0 && offset < axis.offsets[i - 1]) {
-      fail(FOVEATE_INVALID_INDEX_DATA, name, "[", i, "] is ", offset,
-           ", but offsets must not fall, and the one before it is ", axis.offsets[i - 1]);
-    }
-  }
+rules::Indices indices_of(const Problem& problem, const Buffers& buffers, Operand operand) {
+  if (!problem.has(operand)) return {};
+  return {static_cast<const int*>(buffers.data[operand]), problem.layouts[operand].row};
 }
 
-void check_lengths(const rules::Axis& axis, int sequences, const char* name) {
-  if (!axis.lengths.given()) return;
-  for (int i = 0; i < sequences; ++i) {
-    const int span = axis.offsets.given() ? axis.offsets[i + 1] - axis.offsets[i] : axis.rows;
-    if (axis.lengths[i] < 0 || axis.lengths[i] > span) {
-      fail(FOVEATE_INVALID_INDEX_DATA, name, "[", i, "] is ", axis.lengths[i],
-           ", but it must be from 0 to ", span, ", the number of rows that the sequence has");
-    }
-  }
+int longest(const Problem& problem, Side side) {
+  int most = kMaxRows;
+  for (const Operand operand : kScoreOperands) most = lesser(most, room_in(problem, operand, side));
+  return most;
 }
 
 }  // namespace
 
-const char* name_of(Operand operand) {
-  return kOperandSpecs[static_cast<std::size_t>(operand)].name;
+const char* name_of(Operand operand) { return spec_of(operand).name; }
+
+int room_in(const Problem& problem, Operand operand, Side side) {
+  const int size = problem.layouts[operand].sizes[side == Side::kQuery ? 1 : 3];
+  const bool broadcast = size == 1 && operand != Operand::kWeights;
+  return !problem.has(operand) || broadcast ? kMaxRows : size;
 }
 
 rules::Batch batch_of(const Problem& problem, const Buffers& buffers) {
-  const auto indices = [&](Operand operand) -> rules::Indices {
-    if (!problem.has(operand)) return {};
-    return {static_cast<const int*>(buffers.data[operand]), problem.layouts[operand].row};
-  };
-  return {problem.sequences,
-          {problem.rows_q, indices(Operand::kCuSeqlensQ), indices(Operand::kSeqlensQ)},
-          {problem.rows_k, indices(Operand::kCuSeqlensK), indices(Operand::kSeqlensK)}};
+  using enum Operand;
+  const auto indices = [&](Operand operand) { return indices_of(problem, buffers, operand); };
+  rules::Batch batch{
+      problem.sequences,
+      {problem.rows_q, indices(kCuSeqlensQ), indices(kSeqlensQ), longest(problem, Side::kQuery)},
+      {problem.rows_k, indices(kCuSeqlensK), indices(kSeqlensK), longest(problem, Side::kKey)}};
+  if (problem.cached()) {
+    batch.k.lengths = indices(kCacheSeqlens);
+    batch.cache = {.given = true,
+                   .entries = problem.layouts[problem.has(kPageTable) ? kPageTable : kK].sizes[0],
+                   .rows = indices(kCacheRows),
+                   .leftpad = indices(kLeftpad),
+                   .fresh = {problem.rows_new, indices(kCuSeqlensNew), {}}};
+  }
+  return batch;
 }
 
-void check_index_data(const rules::Batch& batch) {
-  check_offsets(batch.q, batch.sequences, name_of(Operand::kCuSeqlensQ), "q");
-  check_offsets(batch.k, batch.sequences, name_of(Operand::kCuSeqlensK), "k");
-  check_lengths(batch.q, batch.sequences, name_of(Operand::kSeqlensQ));
-  check_lengths(batch.k, batch.sequences, name_of(Operand::kSeqlensK));
+rules::Pages pages_of(const Problem& problem, const Buffers& buffers) {
+  if (!problem.has(Operand::kPageTable)) return {};
+  const Layout& table = problem.layouts[Operand::kPageTable];
+  const Layout& k = problem.layouts[Operand::kK];
+  return {.table = static_cast<const int*>(buffers.data[Operand::kPageTable]),
+          .row_stride = table.batch,
+          .column_stride = table.row,
+          .size = k.sizes[1],
+          .count = k.sizes[0]};
+}
+
+rules::Rotary rotary_of(const Problem& problem, const Buffers& buffers) {
+  if (problem.rotary_dim == 0) return {};
+  const bool own = problem.has(Operand::kRotaryPositions);
+  return {.pairs = problem.rotary_dim / 2,
+          .positions = problem.layouts[Operand::kRotaryCos].sizes[1],
+          .starts = indices_of(problem, buffers,
+                               own ? Operand::kRotaryPositions : Operand::kCacheSeqlens),
+          .interleaved = problem.rotary_interleaved,
+          .queries_advance = !problem.band.hides_nothing()};
+}
+
+rules::Plane plane_of(const Problem& problem, const Buffers& buffers, Operand operand) {
+  if (!problem.has(operand)) return {};
+  const Layout& layout = problem.layouts[operand];
+  return {.data = buffers.data[operand],
+          .batch_stride = layout.batch,
+          .head_stride = layout.head,
+          .query_stride = layout.row,
+          .key_stride = layout.dim,
+          .heads_an_entry = problem.heads / layout.sizes[2]};
+}
+
+rules::MaskSummary mask_summary_of(const Problem& problem, void* data) {
+  const auto [batch, queries, heads, keys] = problem.layouts[Operand::kMask].sizes;
+  return {data, batch, heads, queries, keys, problem.heads / heads};
 }
 
 }  // namespace foveate

@@ -6,7 +6,11 @@
 #include <cstdint>
 
 #include "foveate/foveate.h"
+#include "rules/append.hpp"
 #include "rules/batch.hpp"
+#include "rules/mask_summary.hpp"
+#include "rules/pages.hpp"
+#include "rules/plane.hpp"
 #include "rules/scores.hpp"
 #include "rules/visibility.hpp"
 
@@ -27,8 +31,31 @@ enum class Operand : std::uint8_t {
   kCuSeqlensK,
   kSeqlensQ,
   kSeqlensK,
+  kCacheSeqlens,
+  kCacheRows,
+  kLeftpad,
+  kPageTable,
+  kKScale,
+  kVScale,
+  kKNew,
+  kVNew,
+  kCuSeqlensNew,
+  kRotaryCos,
+  kRotarySin,
+  kRotaryPositions,
+  kAlibiSlopes,
+  kBias,
+  kMask,
+  kSinks,
+  kDbias,
+  kDsinks,
+  kWeights,
 };
-constexpr std::size_t kOperands = 14;
+constexpr std::size_t kOperands = 33;
+
+// The operands with an element for each query and key.
+inline constexpr std::array<Operand, 3> kScoreOperands{Operand::kMask, Operand::kBias,
+                                                       Operand::kWeights};
 
 // The operand's name in the C API.
 const char* name_of(Operand operand);
@@ -42,9 +69,13 @@ struct PerOperand {
 };
 
 // Strides in elements, by the meaning of the axis. An axis that the tensor lacks has stride 0:
-// `batch` when packed, `dim` of the LSE, and all but `row` of an index vector.
+// `batch` when packed, `dim` of the LSE, and all but `row` of an index vector. So has an axis that
+// is broadcast. `batch` is also a cache's rows or pages, and a page table's rows; `dim` is also the
+// key axis of a mask, a bias and the weights.
 struct Layout {
   bool present = false;
+  foveate_dtype dtype = 0;
+  std::array<int, 4> sizes{1, 1, 1, 1};  // batch, row, head, dim; 1 for an axis that it lacks
   i64 batch = 0;
   i64 row = 0;
   i64 head = 0;
@@ -71,6 +102,17 @@ struct Problem {
   rules::Band band;
   rules::Scores scores{};
   bool deterministic = false;
+  u32 dropped_steps = 0;  // rules::Dropout's
+  bool mask_summarized = false;
+
+  int splits = 0;  // 0: automatic
+  bool batch_invariant = false;
+
+  // With a cache, rows_k is the capacity of one sequence, and `packed` speaks of q alone. Without
+  // kV, the values are the first value_dim columns of k.
+  int rows_new = 0;
+  int rotary_dim = 0;  // the columns that rotate
+  bool rotary_interleaved = false;
 
   foveate_backend backend = FOVEATE_BACKEND_AUTO;
   foveate_schedule schedule = FOVEATE_SCHEDULE_AUTO;
@@ -80,12 +122,18 @@ struct Problem {
   int group_size() const { return heads / kv_heads; }
   bool has(Operand operand) const { return layouts[operand].present; }
   // Whether the lengths of the sequences are held in tensors.
-  bool ragged() const { return packed || has(Operand::kSeqlensQ) || has(Operand::kSeqlensK); }
+  bool ragged() const {
+    return packed || cached() || has(Operand::kSeqlensQ) || has(Operand::kSeqlensK);
+  }
+  bool cached() const { return has(Operand::kCacheSeqlens); }
+  bool fp8_cache() const { return layouts[Operand::kK].dtype == FOVEATE_FLOAT8_E4M3; }
 };
 
 // What changes from one run of a plan to the next.
 struct Buffers {
   PerOperand<void*> data;
+  const void* mask_summary = nullptr;
+  const i64* dropout_state = nullptr;
   void* workspace = nullptr;
   void* stream = nullptr;
 };
@@ -93,8 +141,20 @@ struct Buffers {
 // The batch, reading its index vectors wherever `buffers` has them.
 rules::Batch batch_of(const Problem& problem, const Buffers& buffers);
 
-// Throws FOVEATE_INVALID_INDEX_DATA, naming the first bad offset or length. The batch's index
-// vectors must be in host memory.
+rules::Pages pages_of(const Problem& problem, const Buffers& buffers);
+rules::Rotary rotary_of(const Problem& problem, const Buffers& buffers);
+// Of a mask, bias, slopes, sinks, scales, their gradients or the weights; not given() if absent.
+rules::Plane plane_of(const Problem& problem, const Buffers& buffers, Operand operand);
+// The shape of the mask's summary, which lies or will lie at `data`.
+rules::MaskSummary mask_summary_of(const Problem& problem, void* data);
+
+// The longest sequence that one of kScoreOperands serves: kMaxRows if it is absent or broadcast.
+int room_in(const Problem& problem, Operand operand, Side side);
+
+// Throws FOVEATE_INVALID_INDEX_DATA, naming the first bad offset, length, cache row, live page or
+// rotary position. The index tensors must be in host memory.
+void check_index_data(const Problem& problem, const Buffers& buffers);
+// The part of that which concerns offsets and used lengths.
 void check_index_data(const rules::Batch& batch);
 
 }  // namespace foveate

@@ -32,7 +32,7 @@ Problem ordinary_problem(int device) {
   problem.device_type = FOVEATE_DEVICE_CUDA;
   problem.device_index = device;
   problem.q = problem.k = problem.v = problem.out = &tensor;
-  PerOperand<void*> unused_data;
+  Buffers unused_data;
   return validate(describe(&problem, unused_data));
 }
 

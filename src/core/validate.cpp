@@ -3,16 +3,15 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
-#include <string>
+#include <utility>
 
 #include "core/error.hpp"
-#include "core/operands.hpp"
+#include "core/shapes.hpp"
+#include "rules/dropout.hpp"
 
 namespace foveate {
 namespace {
 
-// Far beyond any memory, and small enough that a back end can pad it and count it in bytes.
-constexpr std::int64_t kMaxElements = 1ULL << 56U;
 // OpenMP ends the process if it can't start a thread, so a wild count must not reach it.
 constexpr int kMaxThreads = 4096;
 constexpr std::int64_t kNoLimit = std::numeric_limits<std::int64_t>::max();
@@ -25,25 +24,43 @@ void check_range(const char* name, std::int64_t value, std::int64_t low, std::in
 }
 
 void check_options(const Description& given) {
-  check_range("direction", given.direction, FOVEATE_FORWARD, FOVEATE_BACKWARD,
-              "FOVEATE_FORWARD or FOVEATE_BACKWARD");
-  check_range("device_type", given.device_type, FOVEATE_DEVICE_CPU, FOVEATE_DEVICE_CUDA,
-              "FOVEATE_DEVICE_CPU or FOVEATE_DEVICE_CUDA");
-  check_range("device_index", given.device_index, 0, kNoLimit, "at least 0");
+  check_direction(given.direction);
+  check_device(given.device_type, given.device_index, given.threads);
   check_range("schedule", given.schedule, FOVEATE_SCHEDULE_AUTO,
               FOVEATE_SCHEDULE_DYNAMIC_PERSISTENT, "a FOVEATE_SCHEDULE_* value");
   if (given.device_type == FOVEATE_DEVICE_CPU) {
-    check_range("device_index", given.device_index, 0, 0, "0 on the CPU");
     check_range("schedule", given.schedule, FOVEATE_SCHEDULE_AUTO, FOVEATE_SCHEDULE_AUTO,
                 "automatic on the CPU");
   }
-  check_threads(given.threads);
   check_range("window_left", given.window_left, -1, kNoLimit, "at least 0, or -1 for unbounded");
   check_range("window_right", given.window_right, -1, kNoLimit, "at least 0, or -1 for unbounded");
   check_range("chunk", given.chunk, 0, kNoLimit, "positive, or 0 for no chunks");
   if (std::abs(given.scale()) > std::numeric_limits<float>::max()) {
     fail(FOVEATE_INVALID_ARGUMENT, "scale is ", given.scale(),
          ", but it must be finite in float32");
+  }
+}
+
+void check_rule_options(const Description& given) {
+  using Float = std::numeric_limits<float>;
+  const double softcap = given.softcap();
+  const bool normal = softcap >= Float::min() && softcap <= Float::max();
+  if (softcap != 0 && !normal) {
+    fail(FOVEATE_INVALID_ARGUMENT, "softcap is ", softcap,
+         ", but it must be positive and within float32's range, or 0 for none");
+  }
+  if (std::isnan(given.dropout()) || given.dropout() < 0 || given.dropout() >= 1) {
+    fail(FOVEATE_INVALID_ARGUMENT, "dropout is ", given.dropout(),
+         ", but it must be at least 0 and below 1");
+  }
+  if (given.dropout() != 0 && given.has(Operand::kCacheSeqlens)) {
+    fail(FOVEATE_INVALID_ARGUMENT, "dropout is ", given.dropout(),
+         ", but it must be 0 with cache_seqlens");
+  }
+  check_range("splits", given.splits, 0, kNoLimit, "positive, or 0 for automatic");
+  if (given.direction == FOVEATE_BACKWARD) {
+    check_range("splits", given.splits, 0, 0, "0 in the backward pass");
+    check_range("batch_invariant", given.batch_invariant, 0, 0, "0 in the backward pass");
   }
 }
 
@@ -58,6 +75,10 @@ void check_presence(const Description& given) {
            " pass has no use for it");
     }
   }
+  if (given.has(Operand::kCacheSeqlens)) return;
+  if (!given.has(Operand::kV)) {
+    fail(FOVEATE_INVALID_ARGUMENT, "v is missing, but only a cache can do without it");
+  }
   if (given.has(Operand::kCuSeqlensQ) != given.has(Operand::kCuSeqlensK)) {
     const Operand missing =
         given.has(Operand::kCuSeqlensQ) ? Operand::kCuSeqlensK : Operand::kCuSeqlensQ;
@@ -66,179 +87,97 @@ void check_presence(const Description& given) {
   }
 }
 
-void check_dtype(const OperandSpec& spec, foveate_dtype dtype, foveate_dtype dtype_of_q) {
-  if (spec.operand == Operand::kQ) {
-    if (dtype == FOVEATE_FLOAT32 || dtype == FOVEATE_FLOAT16 || dtype == FOVEATE_BFLOAT16) return;
-    fail(FOVEATE_INVALID_DTYPE, "q has dtype ", dtype_text(dtype),
-         ", but it must be float16, bfloat16 or float32");
+void check_combinations(const Description& given) {
+  using enum Operand;
+  // The first of each pair has no meaning without the second.
+  static constexpr auto kNeeds = std::to_array<std::pair<Operand, Operand>>({
+      {kCacheRows, kCacheSeqlens},
+      {kLeftpad, kCacheSeqlens},
+      {kPageTable, kCacheSeqlens},
+      {kKNew, kCacheSeqlens},
+      {kVNew, kKNew},
+      {kVNew, kV},
+      {kCuSeqlensNew, kKNew},
+      {kRotaryCos, kRotarySin},
+      {kRotarySin, kRotaryCos},
+      {kRotaryCos, kKNew},
+      {kRotaryPositions, kRotaryCos},
+      {kDbias, kBias},
+      {kDsinks, kSinks},
+      {kWeights, kLse},
+  });
+  for (const auto& [operand, needed] : kNeeds) {
+    if (given.has(operand) && !given.has(needed)) {
+      fail(FOVEATE_INVALID_ARGUMENT, name_of(needed), " is missing, but ", name_of(operand),
+           " needs it");
+    }
   }
-  foveate_dtype expected = dtype_of_q;
-  if (spec.element == Element::kFloat32) expected = FOVEATE_FLOAT32;
-  if (spec.element == Element::kInt32) expected = FOVEATE_INT32;
-  if (dtype != expected) {
+  for (const Operand operand : {kCuSeqlensK, kSeqlensK, kWeights}) {
+    if (given.has(operand) && given.has(kCacheSeqlens)) {
+      fail(FOVEATE_INVALID_ARGUMENT, name_of(operand),
+           " is given, but it can't be used with cache_seqlens");
+    }
+  }
+  for (const Operand operand : {kKScale, kVScale}) {
+    if (given.has(operand) && given.tensor(kK).dtype != FOVEATE_FLOAT8_E4M3) {
+      fail(FOVEATE_INVALID_ARGUMENT, name_of(operand), " is given, but it needs an FP8 cache, and ",
+           "k has dtype ", dtype_text(given.tensor(kK).dtype));
+    }
+  }
+  if (given.has(kKNew) && given.has(kV) && !given.has(kVNew)) {
+    fail(FOVEATE_INVALID_ARGUMENT, "v_new is missing, but k_new needs it when v is given");
+  }
+  if (given.mask_summarized != 0 && !given.has(kMask)) {
+    fail(FOVEATE_INVALID_ARGUMENT, "mask is missing, but mask_summary needs it");
+  }
+}
+
+void check_dtype(const Description& given, const OperandSpec& spec) {
+  const foveate_dtype dtype = given.tensor(spec.operand).dtype;
+  const auto expect = [&](foveate_dtype expected, const auto&... reason) {
+    if (dtype == expected) return;
     fail(FOVEATE_INVALID_DTYPE, spec.name, " has dtype ", dtype_text(dtype), ", but it must be ",
-         dtype_text(expected), spec.element == Element::kLikeQ ? " to match q" : "");
-  }
-}
-
-struct DimensionSpec {
-  const char* dense_name;
-  const char* packed_name;
-  i64 Layout::* stride;
-  int smallest;
-  // The size is that of `base`, plus `extra`.
-  Dimension base;
-  int extra;
-};
-
-// In the order of `Dimension`.
-constexpr std::array<DimensionSpec, kDimensions> kDimensionSpecs{{
-    {},
-    {"batch", "batch", &Layout::batch, 0, Dimension::kSequences, 0},
-    {"len_q", "tokens_q", &Layout::row, 0, Dimension::kRowsQ, 0},
-    {"len_k", "tokens_k", &Layout::row, 0, Dimension::kRowsK, 0},
-    {"heads", "heads", &Layout::head, 1, Dimension::kHeads, 0},
-    {"kv_heads", "kv_heads", &Layout::head, 1, Dimension::kKvHeads, 0},
-    {"dim", "dim", &Layout::dim, 1, Dimension::kHeadDim, 0},
-    {"dim_v", "dim_v", &Layout::dim, 1, Dimension::kValueDim, 0},
-    {"batch", "batch", &Layout::row, 0, Dimension::kSequences, 0},
-    {"batch + 1", "batch + 1", &Layout::row, 1, Dimension::kSequences, 1},
-}};
-
-// Matches tensors with their axes. The first tensor to have a dimension sets its size.
-class ShapeMatcher {
- public:
-  explicit ShapeMatcher(bool packed) : packed_(packed) {}
-
-  Layout match(const OperandSpec& spec, const TensorDescription& tensor) {
-    const Axes axes = axes_of(spec);
-    if (tensor.rank != axes.rank) {
-      fail(FOVEATE_INVALID_ARGUMENT, spec.name, " has ", tensor.rank,
-           tensor.rank == 1 ? " dimension" : " dimensions", ", but it must have ", axes.rank, ": ",
-           text_of(axes), form_hint(spec));
-    }
-    Layout layout{.present = true};
-    for (int axis = 0; axis < axes.rank; ++axis) {
-      match_size(spec, tensor, axes, axis);
-      layout.*axes.specs[axis]->stride = tensor.strides[axis];
-    }
-    return layout;
-  }
-
-  int size(Dimension dimension) const { return sizes_[index(dimension)].value; }
-
- private:
-  struct Axes {
-    std::array<const DimensionSpec*, FOVEATE_MAX_RANK> specs{};
-    int rank = 0;
+         dtype_text(expected), reason...);
   };
-
-  struct Size {
-    int value = 0;
-    const char* set_by = nullptr;
+  const auto match = [&](Operand other, const char* alternative = "") {
+    expect(given.tensor(other).dtype, " to match ", name_of(other), alternative);
   };
-
-  static std::size_t index(Dimension dimension) { return static_cast<std::size_t>(dimension); }
-
-  Axes axes_of(const OperandSpec& spec) const {
-    Axes axes;
-    for (const Dimension dimension : spec.axes) {
-      if (dimension == Dimension::kNone || (packed_ && dimension == Dimension::kBatch)) continue;
-      axes.specs[axes.rank++] = &kDimensionSpecs[index(dimension)];
-    }
-    return axes;
-  }
-
-  void match_size(const OperandSpec& spec, const TensorDescription& tensor, const Axes& axes,
-                  int axis) {
-    const DimensionSpec& dimension = *axes.specs[axis];
-    const std::int64_t given = tensor.shape[axis];
-    const auto refuse = [&](const auto&... expected) {
-      fail(FOVEATE_INVALID_ARGUMENT, spec.name, " has shape ", shape_text(tensor), " as ",
-           text_of(axes), ", but ", name(dimension), " must be ", expected...);
-    };
-    Size& size = sizes_[index(dimension.base)];
-    if (size.set_by != nullptr) {
-      const int expected = size.value + dimension.extra;
-      if (given != expected) refuse(expected, " to match ", size.set_by);
-      return;
-    }
-    if (given < dimension.smallest) refuse("at least ", dimension.smallest);
-    if (given > kMaxRows) refuse("at most ", kMaxRows);
-    size = {static_cast<int>(given) - dimension.extra, spec.name};
-  }
-
-  const char* name(const DimensionSpec& dimension) const {
-    return packed_ ? dimension.packed_name : dimension.dense_name;
-  }
-
-  std::string text_of(const Axes& axes) const {
-    std::string text;
-    for (int axis = 0; axis < axes.rank; ++axis) {
-      text += concat(axis == 0 ? "(" : ", ", name(*axes.specs[axis]));
-    }
-    return text + (axes.rank == 1 ? ",)" : ")");
-  }
-
-  const char* form_hint(const OperandSpec& spec) const {
-    if (spec.axes[0] != Dimension::kBatch) return "";
-    return packed_ ? ", since cu_seqlens_q and cu_seqlens_k are given"
-                   : ", unless cu_seqlens_q and cu_seqlens_k are given";
-  }
-
-  bool packed_;
-  std::array<Size, kDimensions> sizes_{};
-};
-
-void check_extent(const char* name, const TensorDescription& tensor) {
-  // Sizes are at most kMaxRows, so neither total can overflow before it passes its limit.
-  __extension__ using Wide = __int128;
-  Wide elements = 1;
-  Wide last_offset = 0;
-  for (int axis = 0; axis < tensor.rank; ++axis) {
-    if (tensor.strides[axis] < 0) {
-      fail(FOVEATE_INVALID_ARGUMENT, name, " has strides ", strides_text(tensor),
-           ", but none may be negative");
-    }
-    const std::int64_t size = std::max<std::int64_t>(tensor.shape[axis], 1);
-    elements *= size;
-    last_offset += Wide{size - 1} * tensor.strides[axis];
-    if (elements > kMaxElements || last_offset >= kMaxElements) {
-      fail(FOVEATE_INVALID_ARGUMENT, name, " has shape ", shape_text(tensor), " and strides ",
-           strides_text(tensor), ", but it must hold and span at most ", kMaxElements, " elements");
-    }
-  }
-}
-
-// Each axis must step over everything that the axes with smaller strides reach.
-void check_no_overlap(const char* name, const TensorDescription& tensor) {
-  if (tensor.empty()) return;
-  for (int axis = 0; axis < tensor.rank; ++axis) {
-    if (tensor.shape[axis] == 1) continue;
-    std::int64_t reach = 0;
-    for (int inner = 0; inner < tensor.rank; ++inner) {
-      if (inner == axis || tensor.strides[inner] > tensor.strides[axis]) continue;
-      reach += (tensor.shape[inner] - 1) * tensor.strides[inner];
-    }
-    if (tensor.strides[axis] <= reach) {
-      fail(FOVEATE_INVALID_ARGUMENT, name, " has shape ", shape_text(tensor), " and strides ",
-           strides_text(tensor), ", but it is written, so its axes must not overlap");
-    }
+  switch (spec.typing) {
+    case Typing::kLikeQ:
+      return match(Operand::kQ);
+    case Typing::kLikeQOrFloat32:
+      if (dtype == FOVEATE_FLOAT32) return;
+      return match(Operand::kQ, ", or float32");
+    case Typing::kLikeQOrFp8:
+      if (!given.has(Operand::kCacheSeqlens)) return match(Operand::kQ);
+      if (dtype == FOVEATE_FLOAT8_E4M3) return;
+      return match(Operand::kQ, ", or float8_e4m3");
+    case Typing::kLikeK:
+      return match(Operand::kK);
+    case Typing::kLikeCos:
+      return match(Operand::kRotaryCos);
+    case Typing::kLikeBias:
+      return match(Operand::kBias);
+    case Typing::kFloat32:
+      return expect(FOVEATE_FLOAT32);
+    case Typing::kInt32:
+      return expect(FOVEATE_INT32);
+    case Typing::kBool:
+      return expect(FOVEATE_BOOL);
   }
 }
 
 void read_tensors(const Description& given, Problem& problem) {
-  problem.dtype = given.tensors[Operand::kQ].dtype;
+  problem.dtype = given.tensor(Operand::kQ).dtype;
+  check_floating("q", problem.dtype);
   problem.packed = given.has(Operand::kCuSeqlensQ);
-  ShapeMatcher shapes(problem.packed);
-  for (const OperandSpec& spec : kOperandSpecs) {
-    if (!given.has(spec.operand)) continue;
-    const TensorDescription& tensor = given.tensors[spec.operand];
-    check_dtype(spec, tensor.dtype, problem.dtype);
-    problem.layouts[spec.operand] = shapes.match(spec, tensor);
-    check_extent(spec.name, tensor);
-    if (spec.written(given.direction)) check_no_overlap(spec.name, tensor);
-  }
+  ShapeMatcher shapes(given.present);
+  given.present.for_each([&](Operand operand) {
+    const OperandSpec& spec = spec_of(operand);
+    check_dtype(given, spec);
+    problem.layouts[operand] = shapes.match(spec.name, spec.axes, given.tensor(operand));
+    check_strides(spec.name, given.tensor(operand), spec.written(given.direction, given.present));
+  });
   problem.sequences = shapes.size(Dimension::kSequences);
   problem.rows_q = shapes.size(Dimension::kRowsQ);
   problem.rows_k = shapes.size(Dimension::kRowsK);
@@ -246,9 +185,31 @@ void read_tensors(const Description& given, Problem& problem) {
   problem.kv_heads = shapes.size(Dimension::kKvHeads);
   problem.head_dim = shapes.size(Dimension::kHeadDim);
   problem.value_dim = shapes.size(Dimension::kValueDim);
+  problem.rows_new = shapes.size(Dimension::kRowsNew);
+  problem.rotary_dim = 2 * shapes.size(Dimension::kPairs);
+  if (given.has(Operand::kPageTable)) {
+    const i64 slots = i64{shapes.size(Dimension::kPageSize)} * shapes.size(Dimension::kPagesARow);
+    problem.rows_k = static_cast<int>(lesser<i64>(slots, kMaxRows));
+  }
+}
+
+void check_sizes(const Description& given, const Problem& problem) {
   if (problem.heads % problem.kv_heads != 0) {
     fail(FOVEATE_INVALID_ARGUMENT, "q has ", problem.heads,
          " heads, but that must be a multiple of the ", problem.kv_heads, " heads of k and v");
+  }
+  if (!given.has(Operand::kV) && problem.value_dim > problem.head_dim) {
+    fail(FOVEATE_INVALID_ARGUMENT, "out has dim_v ", problem.value_dim,
+         ", but without v it must be at most the ", problem.head_dim, " columns of k");
+  }
+  if (problem.rotary_dim > problem.head_dim) {
+    fail(FOVEATE_INVALID_ARGUMENT, "rotary_cos has ", problem.rotary_dim / 2,
+         " columns, but it must have at most half of the ", problem.head_dim, " of q");
+  }
+  if (given.has(Operand::kDbias) &&
+      given.tensor(Operand::kDbias).shape != given.tensor(Operand::kBias).shape) {
+    fail(FOVEATE_INVALID_ARGUMENT, "dbias has shape ", shape_text(given.tensor(Operand::kDbias)),
+         ", but it must be ", shape_text(given.tensor(Operand::kBias)), " to match bias");
   }
 }
 
@@ -267,6 +228,14 @@ void read_options(const Description& given, Problem& problem) {
   problem.scores.scale = static_cast<float>(
       std::isnan(given.scale()) ? 1.0 / std::sqrt(problem.head_dim) : given.scale());
   problem.deterministic = given.deterministic != 0;
+  problem.scores.softcap = static_cast<float>(given.softcap());
+  constexpr u32 kSteps = rules::Dropout::kSteps;
+  problem.dropped_steps =
+      lesser(static_cast<u32>(std::lround(given.dropout() * kSteps)), kSteps - 1);
+  problem.mask_summarized = given.mask_summarized != 0;
+  problem.splits = given.splits;
+  problem.batch_invariant = given.batch_invariant != 0;
+  problem.rotary_interleaved = given.rotary_interleaved != 0;
   problem.backend = given.backend;
   problem.schedule = given.schedule;
 }
@@ -280,11 +249,33 @@ void check_threads(int threads) {
   }
 }
 
+void check_direction(foveate_direction direction) {
+  check_range("direction", direction, FOVEATE_FORWARD, FOVEATE_BACKWARD,
+              "FOVEATE_FORWARD or FOVEATE_BACKWARD");
+}
+
+void check_device(foveate_device_type type, int index, int threads) {
+  check_range("device_type", type, FOVEATE_DEVICE_CPU, FOVEATE_DEVICE_CUDA,
+              "FOVEATE_DEVICE_CPU or FOVEATE_DEVICE_CUDA");
+  check_range("device_index", index, 0, kNoLimit, "at least 0");
+  if (type == FOVEATE_DEVICE_CPU) check_range("device_index", index, 0, 0, "0 on the CPU");
+  check_threads(threads);
+}
+
+void check_floating(const char* name, foveate_dtype dtype) {
+  if (dtype == FOVEATE_FLOAT32 || dtype == FOVEATE_FLOAT16 || dtype == FOVEATE_BFLOAT16) return;
+  fail(FOVEATE_INVALID_DTYPE, name, " has dtype ", dtype_text(dtype),
+       ", but it must be float16, bfloat16 or float32");
+}
+
 Problem validate(const Description& description) {
   check_options(description);
+  check_rule_options(description);
   check_presence(description);
+  check_combinations(description);
   Problem problem;
   read_tensors(description, problem);
+  check_sizes(description, problem);
   read_options(description, problem);
   return problem;
 }

@@ -10,5 +10,8 @@ namespace foveate {
 Problem validate(const Description& description);
 
 void check_threads(int threads);
+void check_direction(foveate_direction direction);
+void check_device(foveate_device_type type, int index, int threads);
+void check_floating(const char* name, foveate_dtype dtype);
 
 }  // namespace foveate

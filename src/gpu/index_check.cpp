@@ -2,6 +2,7 @@
 #include <vector>
 
 #include "core/environment.hpp"
+#include "core/operands.hpp"
 #include "gpu/device.hpp"
 #include "gpu/driver.hpp"
 
@@ -14,18 +15,10 @@ bool capturing(void* stream) {
   return status != cu::kCaptureStatusNone;
 }
 
-// Copies `count` indices into `host`, and points `indices` at the copy.
-void bring_to_host(rules::Indices& indices, int count, std::vector<int>& host, void* stream) {
-  if (!indices.given()) return;
-  const Driver& cuda = driver();
-  host.resize(count);
-  const int run = indices.stride == 1 ? count : 1;
-  for (int i = 0; i < count; i += run) {
-    const auto source = reinterpret_cast<cu::Address>(indices.data + i * indices.stride);
-    cuda.call(cuda.copy_to_host, &host[i], source, run * sizeof(int), stream);
-  }
-  cuda.call(cuda.synchronize, stream);
-  indices = {host.data(), 1};
+// From a tensor's first element to its last, so that a copy keeps the strides.
+i64 span_of(const Layout& layout) {
+  if (layout.sizes[0] == 0 || layout.sizes[1] == 0) return 0;
+  return (layout.sizes[0] - 1) * layout.batch + (layout.sizes[1] - 1) * layout.row + 1;
 }
 
 }  // namespace
@@ -33,13 +26,20 @@ void bring_to_host(rules::Indices& indices, int count, std::vector<int>& host, v
 void check_index_data_if_asked(const Problem& problem, const Buffers& buffers) {
   if (!problem.ragged() || !switched_on("FOVEATE_CHECK") || capturing(buffers.stream)) return;
   const RelaxedCapture relaxed;  // another thread may be capturing
-  rules::Batch batch = batch_of(problem, buffers);
-  std::array<std::vector<int>, 4> host;
-  bring_to_host(batch.q.offsets, batch.sequences + 1, host[0], buffers.stream);
-  bring_to_host(batch.k.offsets, batch.sequences + 1, host[1], buffers.stream);
-  bring_to_host(batch.q.lengths, batch.sequences, host[2], buffers.stream);
-  bring_to_host(batch.k.lengths, batch.sequences, host[3], buffers.stream);
-  check_index_data(batch);
+  const Driver& cuda = driver();
+  PerOperand<std::vector<int>> copies;
+  Buffers on_host;
+  for (const OperandSpec& spec : kOperandSpecs) {
+    if (spec.typing != Typing::kInt32 || !problem.has(spec.operand)) continue;
+    std::vector<int>& copy = copies[spec.operand];
+    copy.resize(span_of(problem.layouts[spec.operand]));
+    if (copy.empty()) continue;
+    on_host.data[spec.operand] = copy.data();
+    const auto source = reinterpret_cast<cu::Address>(buffers.data[spec.operand]);
+    cuda.call(cuda.copy_to_host, copy.data(), source, copy.size() * sizeof(int), buffers.stream);
+  }
+  cuda.call(cuda.synchronize, buffers.stream);
+  check_index_data(problem, on_host);
 }
 
 }  // namespace foveate::gpu

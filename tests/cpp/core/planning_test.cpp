@@ -158,7 +158,12 @@ TEST_F(Planning, EveryOptionIsPartOfTheKey) {
     }
   };
   flip(offsetof(foveate_problem, direction), offsetof(foveate_problem, q));
-  flip(offsetof(foveate_problem, scale), sizeof(foveate_problem));
+  flip(offsetof(foveate_problem, scale), offsetof(foveate_problem, cache_seqlens));
+  for (const std::size_t at :
+       {offsetof(foveate_problem, rotary_interleaved), offsetof(foveate_problem, softcap),
+        offsetof(foveate_problem, mask_summary), offsetof(foveate_problem, dropout)}) {
+    flip(at, at + 4);
+  }
 }
 
 }  // namespace

@@ -68,8 +68,9 @@ class Sample {
 
   // Gives the problem a contiguous operand.
   foveate_tensor& set(Operand operand, const std::vector<std::int64_t>& shape) {
-    const OperandSpec& spec = kOperandSpecs[static_cast<std::size_t>(operand)];
-    const foveate_dtype dtype = spec.element == Element::kInt32 ? FOVEATE_INT32 : FOVEATE_FLOAT32;
+    const OperandSpec& spec = spec_of(operand);
+    foveate_dtype dtype = spec.typing == Typing::kInt32 ? FOVEATE_INT32 : FOVEATE_FLOAT32;
+    if (spec.typing == Typing::kBool) dtype = FOVEATE_BOOL;
     init_tensor(&tensors[operand], sizeof(foveate_tensor), memory[operand].data(), dtype,
                 static_cast<std::int32_t>(shape.size()), shape.data());
     problem.*spec.field = &tensors[operand];
@@ -95,8 +96,8 @@ class Sample {
   }
 
   Description description() const {
-    PerOperand<void*> data;
-    return describe(&problem, data);
+    Buffers unused;
+    return describe(&problem, unused);
   }
 
   foveate_problem problem{};
