@@ -14,6 +14,13 @@ constexpr int kLeastSplitKeys = 1024;
 constexpr int kMostSplits = 64;
 constexpr int kMostPartials = 2048;  // rows times splits, for each KV head
 
+// Decode takes several KV heads together only if that lets it read longer runs of memory.
+int decode_heads(const Problem& problem) {
+  const bool adjacent = problem.layouts[Operand::kK].head == problem.head_dim &&
+                        problem.layouts[Operand::kV].head == problem.value_dim;
+  return adjacent ? lesser(problem.kv_heads, kMostDecodeHeads) : 1;
+}
+
 // How a sequence's keys are split. This decides the order of its sums, so it depends on nothing but
 // the sequence's own rows and keys.
 class Splits {
@@ -118,7 +125,7 @@ class Forward final : public Pass {
     const int tasks_in_tile = Splits::most(greater(rows, i64{1}), problem.rows_k);
     choose_tiling({kernels.forward_rows, kernels.panel,
                    threads() == 1 ? 1 : ceil_div(4 * i64{threads()}, i64{tasks_in_tile})},
-                  lesser(problem.kv_heads, kMostDecodeHeads), kernels.forward_scratch);
+                  decode_heads(problem), kernels.forward_scratch);
     if (splits > 1) {
       const double needed = 1.0 * problem.sequences * problem.kv_heads *
                             static_cast<double>(lesser<i64>(rows * splits, kMostPartials));

@@ -34,10 +34,11 @@ Limits measure_limits(foveate_dtype dtype, int threads, const void* memory, std:
   if (bytes > 0 && memory == nullptr) fail(FOVEATE_INVALID_ARGUMENT, "memory is NULL");
   const Kernels& kernels = kernels_for(dtype);
 
-  constexpr i64 kTasksForThread = 32;
+  constexpr i64 kTasksForThread = 128;
   constexpr int kRounds = 1 << 14;
   constexpr std::size_t kPiece = std::size_t{1} << 20U;
   if (threads == 0) threads = omp_get_max_threads();
+  run_team(threads, [](Worker& /*worker*/) {});  // wakes the threads
   const double flop = rate_of(threads, threads * kTasksForThread,
                               [&](i64 /*index*/) { return kernels.run_arithmetic(kRounds); });
   const double read = rate_of(threads, static_cast<i64>(ceil_div(bytes, kPiece)), [&](i64 index) {

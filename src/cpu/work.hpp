@@ -25,8 +25,8 @@ struct Tensor {
   // The one place where a row is addressed. `position` counts from the sequence's start.
   [[gnu::always_inline]] std::byte* at(const Sequence& sequence, Side side, int position,
                                        int head_index) const {
-    const i64 start = side == Side::kQuery ? sequence.q.start : sequence.k.start;
-    return data + (sequence.batch * batch + (start + position) * row + head_index * head);
+    const i64 start = sequence.extent(side).start;
+    return data + (sequence.batch_of(side) * batch + (start + position) * row + head_index * head);
   }
 };
 

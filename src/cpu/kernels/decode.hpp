@@ -25,25 +25,19 @@ class DecodeTile {
     for (int head = 0; head < task.kv_heads; ++head) start_head<Type>(call, task, head, kRows);
 
     const Range keys = rounded_out(task.keys, kDecodeKeys);
-    const std::byte* key_rows[kDecodeKeys];
-    const std::byte* value_rows[kDecodeKeys];
-    find(call.k, task, 0, keys.begin, key_rows);
+    NextTile<kDecodeKeys> next;
     for (int key = keys.begin; key < keys.end; key += kDecodeKeys) {
       const Range tile{key, key + kDecodeKeys};
       const Logits logits(call, lanes, tile);
-      // Each product prefetches the rows of the next.
+      DecodeCursor ahead = next.start(call, task.rows, task.kv_heads, tile.end, task.keys.end);
       for (int head = 0; head < task.kv_heads; ++head) {
-        const Upcoming values = find(call.v, task, head, key, value_rows);
-        make_readable<Type>(call.k, key_rows, kDecodeKeys, copies_);
-        decode_dots<Type, kRows>(queries_.row(head), key_rows, call.k.width, scores_, values);
+        const std::byte* rows[kDecodeKeys];
+        find<Type>(call.k, task, head, tile, rows);
+        decode_dots<Type, kRows>(queries_.row(head), rows, call.k.width, scores_, ahead);
         weigh<kRows>(logits, tile, softmax_[head]);
-
-        const bool last = head + 1 == task.kv_heads;
-        const Upcoming next_keys =
-            find(call.k, task, last ? 0 : head + 1, last ? tile.end : key, key_rows);
-        make_readable<Type>(call.v, value_rows, kDecodeKeys, copies_);
-        decode_values<Type, kRows>(scores_, value_rows, call.v.width, softmax_[head].rescale,
-                                   weighted_.from(i64{head} * kRows, 0), next_keys);
+        find<Type>(call.v, task, head, tile, rows);
+        decode_values<Type, kRows>(scores_, rows, call.v.width, softmax_[head].rescale,
+                                   weighted_.from(i64{head} * kRows, 0), ahead);
       }
     }
 
@@ -61,10 +55,11 @@ class DecodeTile {
     softmax_[head].reset();
   }
 
-  [[gnu::noinline]] static Upcoming find(const Tensor& tensor, const ForwardTask& task, int head,
-                                         int key, RowList rows) {
-    list_keys(tensor, task.rows.sequence, task.rows.kv_head + head, {key, key + kDecodeKeys}, rows);
-    return {tensor, rows, kDecodeKeys};
+  template <class Type>
+  [[gnu::noinline]] void find(const Tensor& tensor, const ForwardTask& task, int head, Range tile,
+                              RowList rows) const {
+    list_keys(tensor, task.rows.sequence, task.rows.kv_head + head, tile, rows);
+    make_readable<Type>(tensor, rows, kDecodeKeys, copies_);
   }
 
   template <int kRows>
@@ -114,8 +109,9 @@ class DecodedScores {
   // Fills whole tiles of kDecodeKeys lines.
   void compute(const Call& call, const QueryRows& rows, Range keys, Matrix panel) const {
     with_dtype(call.q.dtype, [&]<class Type>(Type) {
+      DecodeCursor idle;
       int slots = 0;
-      void (*dots_of)(const float*, RowList, int, float*, Upcoming) = nullptr;
+      void (*dots_of)(const float*, RowList, int, float*, DecodeCursor&) = nullptr;
       with_decode_rows(rows.count, [&](auto constant) {
         slots = decltype(constant)::value;
         dots_of = decode_dots<Type, decltype(constant)::value>;
@@ -126,7 +122,7 @@ class DecodedScores {
         float dots[kDecodeKeys * kDecodeRows];
         list_keys(call.k, rows.sequence, rows.kv_head, {key, key + kDecodeKeys}, list);
         make_readable<Type>(call.k, list, kDecodeKeys, copies_);
-        dots_of(queries_, list, call.k.width, dots, {});
+        dots_of(queries_, list, call.k.width, dots, idle);
         for (int i = 0; i < kDecodeKeys; ++i) {
           float* line = panel.row(key - keys.begin + i);
           store_line(line, Line{});

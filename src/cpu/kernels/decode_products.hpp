@@ -4,17 +4,22 @@
 
 #include <type_traits>
 
+#include "cpu/kernels/prefetch.hpp"
 #include "cpu/kernels/rows.hpp"
 #include "cpu/kernels/scratch.hpp"
 
 namespace foveate::cpu::FOVEATE_TARGET {
 
 constexpr int kDecodeRows = lesser(kLanes, 8);
-constexpr int kDecodeKeys = 2 * kPanel;  // two lines of scores, even for a single query
+// Short, so that this tile and the next stay in the cache for all of a task's heads.
+constexpr int kDecodeKeys = greater(kPanel, 16);
 static_assert(kSplitUnit % kDecodeKeys == 0);
 
-// Calls `action` with the least power of two that holds `count` rows, as a constant.
-template <int kRows = 1, class Action>
+using DecodeCursor = NextTile<kDecodeKeys>::Cursor;
+
+// Calls `action` with the least power of two that holds `count` rows, as a constant. It is
+// at least 2, since the softmax takes a tile of two lines or more.
+template <int kRows = 2, class Action>
 FOVEATE_INLINE void with_decode_rows(int count, Action action) {
   if constexpr (kRows < kDecodeRows) {
     if (count > kRows) return with_decode_rows<2 * kRows>(count, action);
@@ -73,16 +78,19 @@ void pack_decode_queries(const Call& call, const QueryRows& rows, int slots, Mat
 // dots[key][row], for kDecodeKeys keys.
 template <class Type, int kRows>
 [[gnu::noinline]] void decode_dots(const float* queries, RowList keys, int width, float* dots,
-                                   Upcoming upcoming) {
+                                   DecodeCursor& cursor) {
+  DecodeCursor ahead = cursor;
   constexpr int kKeys = kLanes / kRows;
+  int round = 0;
   for (int key = 0; key < kDecodeKeys; key += kKeys, dots += kLanes) {
-    upcoming.prefetch(kKeys);
     Floats sums[kLanes] = {};
     const float* query = queries;
     for (int column = 0; column < width; column += kPanel, query += i64{kRows} * kPanel) {
+      ahead.keep_pace<kKeys * kPanel * Type::kBytes>(round++);
       FOVEATE_UNROLL
       for (int i = 0; i < kRows; ++i) {
-        const Line q = load_line(query + i64{i} * kPanel);
+        const float* at = query + i64{i} * kPanel;
+        const Line q{in_register(load(at)), in_register(load(at + kLanes))};
         FOVEATE_UNROLL
         for (int j = 0; j < kKeys; ++j) {
           const Line line = read_shuffled<Type>(keys[key + j], column);
@@ -93,29 +101,31 @@ template <class Type, int kRows>
     }
     store(dots, sum_each(sums));
   }
+  cursor = ahead;
 }
 
 // weighted[row] = weighted[row] * rescale[row] + the sum over keys of weights[key][row] * value.
 template <class Type, int kRows>
 [[gnu::noinline]] void decode_values(const float* weights, RowList values, int width,
-                                     const float* rescale, Matrix weighted, Upcoming upcoming) {
+                                     const float* rescale, Matrix weighted, DecodeCursor& cursor) {
+  DecodeCursor ahead = cursor;
   // Eight sums under way hide the latency of a multiply-add. Fewer rows take keys in turns.
   constexpr int kTogether = lesser(kRows, FOVEATE_REGISTERS / 4);
+  constexpr int kRun = 4;
   constexpr int kTurns = greater(4 / kTogether, 1);
-  const int share = ceil_div(kDecodeKeys, ceil_div(width, kPanel));
   for (int column = 0; column < width; column += kPanel) {
-    upcoming.prefetch(share);
     for (int row = 0; row < kRows; row += kTogether) {
       Floats low[kTurns * kTogether] = {};
       Floats high[kTurns * kTogether] = {};
-      for (int key = 0; key < kDecodeKeys; key += kTurns) {
+      for (int key = 0; key < kDecodeKeys; key += kRun) {
+        if (row == 0) ahead.keep_pace<kRun * kPanel * Type::kBytes>(key / kRun);
         FOVEATE_UNROLL
-        for (int turn = 0; turn < kTurns; ++turn) {
+        for (int turn = 0; turn < kRun; ++turn) {
           const Line line = read_shuffled<Type>(values[key + turn], column);
           FOVEATE_UNROLL
           for (int i = 0; i < kTogether; ++i) {
             const Floats weight = splat(weights[(key + turn) * kRows + row + i]);
-            const int n = turn * kTogether + i;
+            const int n = turn % kTurns * kTogether + i;
             low[n] = multiply_add(weight, line.low, low[n]);
             high[n] = multiply_add(weight, line.high, high[n]);
           }
@@ -135,6 +145,7 @@ template <class Type, int kRows>
       }
     }
   }
+  cursor = ahead;
 }
 
 }  // namespace foveate::cpu::FOVEATE_TARGET

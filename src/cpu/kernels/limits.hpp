@@ -14,7 +14,7 @@ inline double run_arithmetic(int rounds) {
 
 // Several streams keep more reads under way than one does. Reads one vector of each cache line.
 inline std::size_t run_reads(const std::byte* memory, std::size_t bytes) {
-  constexpr std::size_t kStreams = 4;
+  constexpr std::size_t kStreams = 8;
   constexpr std::size_t kStep = kCacheLine;
   const std::size_t length = bytes / (kStreams * kStep) * kStep;
   Bits seen{};

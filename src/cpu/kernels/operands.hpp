@@ -15,17 +15,34 @@ FOVEATE_INLINE int words_in(int width) { return padded(width) / kPerWord; }
 // The rows or the depth of a product over a head dim.
 FOVEATE_INLINE int in_units(int width) { return round_up(width, kUnit); }
 
-// Packing has little to do for each row, so it asks for rows this far ahead.
-constexpr int kRowsAhead = 8;
+// Packing has little to do for each row, and the rows of one head are usually too far apart for the
+// hardware to see the pattern. So it asks for them a few ahead.
+class RowsAhead {
+ public:
+  RowsAhead(const Tensor& tensor, RowList rows, int count)
+      : next_(rows), end_(rows + count), bytes_(dense_bytes(tensor)) {
+    advance(8);
+  }
+
+  FOVEATE_INLINE void advance(int rows) {
+    for (; rows > 0 && next_ != end_; --rows, ++next_) {
+      for (i64 at = 0; *next_ != nullptr && at < bytes_; at += kCacheLine) prefetch(*next_ + at);
+    }
+  }
+
+ private:
+  RowList next_;
+  RowList end_;
+  i64 bytes_;
+};
 
 // For a product whose depth runs along the rows.
 [[gnu::noinline]] inline void pack_along(const Tensor& tensor, RowList rows, int count, Matrix to) {
   with_dtype(tensor.dtype, [&]<class Type>(Type) {
     const RowFormat<Type> format(tensor);
-    Upcoming upcoming(tensor, rows, count);
-    upcoming.prefetch(kRowsAhead);
+    RowsAhead ahead(tensor, rows, count);
     for (int i = 0; i < count; ++i) {
-      upcoming.prefetch(1);
+      ahead.advance(1);
       const std::byte* row = rows[i];
       float* words = to.row(i);
       if (kPerWord == 2 && row != nullptr && format.whole_lines()) {
@@ -46,10 +63,9 @@ constexpr int kRowsAhead = 8;
                                           Matrix to) {
   with_dtype(tensor.dtype, [&]<class Type>(Type) {
     const RowFormat<Type> format(tensor);
-    Upcoming upcoming(tensor, rows, count);
-    upcoming.prefetch(kRowsAhead);
+    RowsAhead ahead(tensor, rows, count);
     for (int i = 0; i < count; i += 2) {
-      upcoming.prefetch(2);
+      ahead.advance(2);
       const std::byte* first = rows[i];
       const std::byte* second = rows[i + 1];
       for (int column = 0; column < format.width(); column += kPanel) {

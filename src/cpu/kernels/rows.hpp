@@ -136,35 +136,14 @@ inline void list_keys(const Tensor& tensor, const Sequence& sequence, int kv_hea
   for (int key = end; key < keys.end; ++key) *list++ = nullptr;
 }
 
-// Asks for a row that will soon be read. The rows of one head are usually too far apart for the
-// hardware to see the pattern. Only the second-level cache can hold many rows at such a stride.
-FOVEATE_INLINE void prefetch_row(const std::byte* row, i64 bytes) {
-  if (row == nullptr) return;
-  for (i64 at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(row + at, 0, 2);
-}
+// To the second-level cache: the first can't hold many rows at the usual strides.
+FOVEATE_INLINE void prefetch(const std::byte* address) { __builtin_prefetch(address, 0, 2); }
 
 // What is worth prefetching of a row.
 inline i64 dense_bytes(const Tensor& tensor) {
   const i64 element = tensor.dtype == FOVEATE_FLOAT32 ? Float32::kBytes : Float16::kBytes;
   return tensor.element == element ? tensor.width * element : 0;
 }
-
-// Rows to prefetch a few at a time, from inside a loop that has other work to do.
-class Upcoming {
- public:
-  Upcoming() = default;
-  Upcoming(const Tensor& tensor, RowList rows, int count)
-      : next_(rows), end_(rows + count), bytes_(dense_bytes(tensor)) {}
-
-  FOVEATE_INLINE void prefetch(int rows) {
-    for (; rows > 0 && next_ != end_; --rows) prefetch_row(*next_++, bytes_);
-  }
-
- private:
-  RowList next_ = nullptr;
-  RowList end_ = nullptr;
-  i64 bytes_ = 0;
-};
 
 struct Query {
   int position;

@@ -21,7 +21,7 @@ consteval Kernels table(const char* name) {
       .decode_rows = kDecodeRows,
       // Machines with 16 lanes have at least 1 MB of second-level cache for each core.
       .forward_rows = kLanes == 16 ? 512 : 256,
-      .backward_rows = kLanes == 16 ? 128 * kPerWord : 64,
+      .backward_rows = 128 * kPerWord,
       .backward_keys = kBackwardKeys,
       .forward_scratch = forward_scratch,
       .backward_scratch = scratch_bytes<BackwardTile>,

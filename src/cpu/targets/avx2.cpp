@@ -13,6 +13,10 @@ FOVEATE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return _mm256_fmadd_ps(a, b, c);
 }
 FOVEATE_INLINE Floats maximum(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+FOVEATE_INLINE Floats in_register(Floats x) {
+  asm("" : "+v"(x));
+  return x;
+}
 FOVEATE_INLINE Bits zero_extend(Shorts x) {
   return as<Bits>(_mm256_cvtepu16_epi32(as<__m128i>(x)));
 }

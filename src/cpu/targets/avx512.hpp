@@ -17,6 +17,10 @@ FOVEATE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return _mm512_fmadd_ps(a, b, c);
 }
 FOVEATE_INLINE Floats maximum(Floats a, Floats b) { return _mm512_maskz_max_ps(kEveryLane, a, b); }
+FOVEATE_INLINE Floats in_register(Floats x) {
+  asm("" : "+v"(x));
+  return x;
+}
 FOVEATE_INLINE Bits zero_extend(Shorts x) {
   return as<Bits>(_mm512_maskz_cvtepu16_epi32(kEveryLane, as<__m256i>(x)));
 }

@@ -21,6 +21,9 @@ FOVEATE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 // Either argument where one is NaN.
 FOVEATE_INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
 
+// Where loads can be folded into arithmetic, this stops the compiler repeating one for each use.
+FOVEATE_INLINE Floats in_register(Floats x) { return x; }
+
 FOVEATE_INLINE Bits zero_extend(Shorts x) { return __builtin_convertvector(x, Bits); }
 
 constexpr u32 kHalfRebias = (127U - 15U) << 23U;

@@ -80,12 +80,10 @@ void Case::place_sequences() {
     indices_[Operand::kCuSeqlensK].push_back(rows_k);
     indices_[Operand::kSeqlensQ].push_back(lengths.q);
     indices_[Operand::kSeqlensK].push_back(lengths.k);
-    if (spec_.packed) {
-      places_.push_back({0, {rows_q, span_q, lengths.q}, {rows_k, span_k, lengths.k}, 0});
-    } else {
-      places_.push_back(
-          {static_cast<int>(places_.size()), {0, 0, lengths.q}, {0, 0, lengths.k}, 0});
-    }
+    Sequence& place = places_.emplace_back();
+    place.batch = spec_.packed ? 0 : static_cast<int>(places_.size()) - 1;
+    place.q = {spec_.packed ? rows_q : 0, span_q, lengths.q};
+    place.k = {spec_.packed ? rows_k : 0, span_k, lengths.k};
     rows_q = spec_.packed ? rows_q + span_q : std::max(rows_q, span_q);
     rows_k = spec_.packed ? rows_k + span_k : std::max(rows_k, span_k);
   }
