@@ -1,10 +1,12 @@
 target_sources(foveate_host PRIVATE
+  append.cpp
   c_api.cpp
   checked_plan.cpp
   description.cpp
   features.cpp
   index_data.cpp
   json.cpp
+  mask_summary.cpp
   plan_cache.cpp
   planner.cpp
   problem.cpp

@@ -5,6 +5,7 @@
 
 #include "core/description.hpp"
 #include "core/error.hpp"
+#include "core/mask_summary.hpp"
 #include "core/plan_cache.hpp"
 #include "core/system_report.hpp"
 #include "cpu/limits.hpp"
@@ -101,13 +102,20 @@ foveate_status foveate_plan_run(const foveate_plan* plan, const foveate_problem*
   });
 }
 
-foveate_status foveate_mask_summary_size(const foveate_tensor*, size_t*) {
-  return report(FOVEATE_UNSUPPORTED, "no back end summarises masks");
+foveate_status foveate_mask_summary_size(const foveate_tensor* mask, size_t* size) {
+  return guarded([&] {
+    foveate::require_pointer(size, "size");
+    *size = foveate::mask_summary_size(mask);
+  });
 }
 
-foveate_status foveate_mask_summarize(const foveate_tensor*, foveate_device_type, int32_t, int32_t,
-                                      void*, size_t, void*) {
-  return report(FOVEATE_UNSUPPORTED, "no back end summarises masks");
+foveate_status foveate_mask_summarize(const foveate_tensor* mask, foveate_device_type device_type,
+                                      int32_t device_index, int32_t threads, void* summary,
+                                      size_t summary_size, void* stream) {
+  return guarded([&] {
+    foveate::summarize_mask(mask, device_type, device_index, threads, summary, summary_size,
+                            stream);
+  });
 }
 
 foveate_status foveate_merge_problem_init(foveate_merge_problem*, size_t) {

@@ -42,12 +42,9 @@ void CheckedPlan::check_data(const PerOperand<void*>& data) const {
     const void* address = data[access.operand];
     check_address(name_of(access.operand), address, access.element_bytes);
     if (!access.written) continue;
-    // Tensors may interleave, as slices of a packed gradient do, so only a shared first element
-    // is a sure sign of overlap.
     for (const Access& other : accesses_) {
       if (&other != &access && data[other.operand] == address) {
-        fail(FOVEATE_INVALID_ARGUMENT, name_of(access.operand), " is at the same address as ",
-             name_of(other.operand), ", but it is written, so it needs memory of its own");
+        fail_for_shared_address(name_of(access.operand), name_of(other.operand));
       }
     }
   }

@@ -29,6 +29,13 @@ inline void check_address(const char* name, const void* address, unsigned elemen
   }
 }
 
+// Tensors may interleave, as slices of a packed gradient do, so only a shared first element is a
+// sure sign of overlap.
+[[noreturn]] inline void fail_for_shared_address(const char* written, const char* other) {
+  fail(FOVEATE_INVALID_ARGUMENT, written, " is at the same address as ", other,
+       ", but it is written, so it needs memory of its own");
+}
+
 inline void check_stream(foveate_device_type device_type, const void* stream) {
   if (stream != nullptr && device_type == FOVEATE_DEVICE_CPU) {
     fail(FOVEATE_INVALID_ARGUMENT, "stream is ", stream, ", but it must be NULL on the CPU");

@@ -85,6 +85,14 @@ rules::Plane plane_of(const Problem& problem, const Buffers& buffers, Operand op
           .heads_an_entry = problem.heads / layout.sizes[2]};
 }
 
+rules::View view_of(const Layout& layout, void* data) {
+  rules::Format format = rules::Format::kFloat32;
+  if (layout.dtype == FOVEATE_FLOAT16) format = rules::Format::kFloat16;
+  if (layout.dtype == FOVEATE_BFLOAT16) format = rules::Format::kBFloat16;
+  if (layout.dtype == FOVEATE_FLOAT8_E4M3) format = rules::Format::kE4m3;
+  return {static_cast<char*>(data), layout.batch, layout.row, layout.head, layout.dim, format};
+}
+
 rules::MaskSummary mask_summary_of(const Problem& problem, void* data) {
   const auto [batch, queries, heads, keys] = problem.layouts[Operand::kMask].sizes;
   return {data, batch, heads, queries, keys, problem.heads / heads};

@@ -145,6 +145,8 @@ rules::Pages pages_of(const Problem& problem, const Buffers& buffers);
 rules::Rotary rotary_of(const Problem& problem, const Buffers& buffers);
 // Of a mask, bias, slopes, sinks, scales, their gradients or the weights; not given() if absent.
 rules::Plane plane_of(const Problem& problem, const Buffers& buffers, Operand operand);
+// Of a tensor of floating-point numbers.
+rules::View view_of(const Layout& layout, void* data);
 // The shape of the mask's summary, which lies or will lie at `data`.
 rules::MaskSummary mask_summary_of(const Problem& problem, void* data);
 

@@ -54,7 +54,7 @@ DimensionSpec spec_of(Dimension dimension) {
     case kPairs:         return {"rotated dims / 2", kAtDim, kPairs, kSame, 1};
     case kBatchOrOne:    return {"batch", kAtBatch, kSequences, kSameOrOne};
     case kKvHeadsOrOne:  return {"kv_heads", kAtHead, kKvHeads, kSameOrOne};
-    case kSharedHeads:   return {"heads", kAtHead, kHeads, kAnyHeads};
+    case kSharedHeads:   return {"heads", kAtHead, kHeads, kAnyHeads, 1};
     case kQueriesOrOne:  return {"len_q", kAtRow, kRowsQ, kSameOrOne};
     case kKeysOrOne:     return {"len_k", kAtDim, kRowsK, kSameOrOne};
     case kRaggedQueries: return {"len_q", kAtRow, kNone, kAnySize};

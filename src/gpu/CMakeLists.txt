@@ -21,6 +21,7 @@ add_custom_target(foveate_embedded_headers DEPENDS ${embedded})
 add_dependencies(foveate_host foveate_embedded_headers)
 
 target_sources(foveate_host PRIVATE
+  append.cpp
   compiler.cpp
   device.cpp
   disk_cache.cpp
@@ -28,6 +29,7 @@ target_sources(foveate_host PRIVATE
   index_check.cpp
   kernel.cpp
   kernel_cache.cpp
+  mask_summarizer.cpp
   nvrtc.cpp
   nvrtc_search.cpp
   sha256.cpp

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "core/problem.hpp"
 #include "gpu/compiler.hpp"
@@ -47,6 +48,19 @@ struct Kernel {
 
 // From memory, else from the disk cache, else compiled. Safe while a stream is capturing.
 Kernel load_kernel(int device, const KernelSpec& spec, int threads, int shared_bytes);
+
+struct KernelRequest {
+  KernelSpec spec;
+  int threads;
+  int shared_bytes;
+  Kernel* result;
+};
+
+// The same for several kernels. Those that aren't loaded yet are compiled in parallel.
+void load_kernels(int device, const std::vector<KernelRequest>& requests);
+
+// The target for a kernel that is launched apart from any back end.
+std::string plain_target(const DeviceInfo& device);
 
 enum class Start : std::uint8_t {
   kAfterPrevious,

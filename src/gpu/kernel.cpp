@@ -1,4 +1,5 @@
 // Loading and launching kernels.
+#include <future>
 #include <tuple>
 
 #include "core/error.hpp"
@@ -31,14 +32,45 @@ cu::Handle load_function(int device, const KernelSpec& spec, int shared_bytes) {
   return function;
 }
 
+// The shared-memory limit belongs to the loaded function, so it is part of the key: a later plan
+// must not lower it under an earlier one.
+auto& functions() {
+  static auto* const loaded = new OnceMap<std::tuple<int, int, KernelSpec>, cu::Handle>;
+  return *loaded;
+}
+
 }  // namespace
 
 Kernel load_kernel(int device, const KernelSpec& spec, int threads, int shared_bytes) {
-  // The shared-memory limit belongs to the loaded function, so it is part of the key: a later
-  // plan must not lower it under an earlier one.
-  static auto* const functions = new OnceMap<std::tuple<int, int, KernelSpec>, cu::Handle>;
   const auto load = [&] { return load_function(device, spec, shared_bytes); };
-  return {functions->get({device, shared_bytes, spec}, load), threads, shared_bytes};
+  return {functions().get({device, shared_bytes, spec}, load), threads, shared_bytes};
+}
+
+void load_kernels(int device, const std::vector<KernelRequest>& requests) {
+  // This thread compiles the first that is missing, and makes every call of the driver.
+  const KernelSpec* first = nullptr;
+  std::vector<std::future<void>> others;
+  for (const KernelRequest& request : requests) {
+    if (functions().holds({device, request.shared_bytes, request.spec})) continue;
+    if (first == nullptr) {
+      first = &request.spec;
+    } else {
+      others.push_back(std::async([&request] { kernel_image(request.spec); }));
+    }
+  }
+  if (first != nullptr) kernel_image(*first);
+  for (std::future<void>& other : others) other.get();
+  for (const KernelRequest& request : requests) {
+    *request.result = load_kernel(device, request.spec, request.threads, request.shared_bytes);
+  }
+}
+
+std::string plain_target(const DeviceInfo& device) {
+  if (device.major < 9) {
+    fail(FOVEATE_UNSUPPORTED, "the kernels need compute capability 9.0 or later, and ", device.name,
+         " has ", device.major, ".", device.minor);
+  }
+  return concat("sm_", device.major, device.minor);
 }
 
 void launch(const Kernel& kernel, unsigned blocks, const void* params, void* stream, Start start) {

@@ -20,6 +20,13 @@ class OnceMap {
     return *slot.value;
   }
 
+  // Waits if another thread is making the value.
+  bool holds(const Key& key) {
+    Slot& slot = slot_of(key);
+    const std::scoped_lock lock(slot.mutex);
+    return slot.value.has_value();
+  }
+
  private:
   struct Slot {
     std::mutex mutex;

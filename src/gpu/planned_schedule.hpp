@@ -42,15 +42,6 @@ class PlannedSchedule {
 };
 
 // The kernel that fills in schedule tables.
-struct KernelRequest {
-  KernelSpec spec;
-  int threads;
-  int shared_bytes;
-  Kernel* result;
-};
-inline void load_kernels(int device, const std::vector<KernelRequest>& requests) {
-  for (const auto& r : requests) *r.result = load_kernel(device, r.spec, r.threads, r.shared_bytes);
-}
 KernelRequest prepare_request(const std::string& target, Kernel& result);
 
 // The launches of one run. Each starts under the end of the one before.

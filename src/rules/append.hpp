@@ -2,6 +2,8 @@
 #pragma once
 
 #include "rules/pages.hpp"
+#include "rules/plane.hpp"
+#include "rules/view.hpp"
 
 namespace foveate::rules {
 
@@ -58,5 +60,85 @@ FOVEATE_SHARED constexpr Range live_pages(const Sequence& sequence, const Pages&
 FOVEATE_SHARED constexpr int page_at(const Sequence& sequence, const Pages& pages, int column) {
   return pages.table[sequence.kv_batch * pages.row_stride + column * pages.column_stride];
 }
+
+// Rows that an append copies: k_new or v_new into the cache, or q into its rotated copy.
+struct Transfer {
+  View from;
+  View to;
+  Plane scales;  // of an FP8 cache, by KV head
+  Side side = Side::kKey;
+  int heads = 0;  // 0: there is nothing to copy
+  int dim = 0;
+  int pairs = 0;  // that turn
+
+  FOVEATE_SHARED constexpr int rows(const Sequence& sequence, Extent appended) const {
+    if (heads == 0) return 0;
+    return side == Side::kQuery ? sequence.q.length : appended.length;
+  }
+};
+
+// One head of one row of a transfer.
+struct Move {
+  const char* from = nullptr;
+  char* to = nullptr;
+  const char* cosines = nullptr;
+  const char* sines = nullptr;
+  float scale = 1;
+
+  // What the cache holds for `x`, before its one rounding: to nearest, and saturated in FP8.
+  FOVEATE_SHARED constexpr float stored(float x) const { return x / scale; }
+};
+
+// Workers can share the audits: each passes its rank and their number, and all must agree.
+struct Append {
+  Batch batch;
+  Pages pages;
+  Band band;
+  Rotary rotary;
+  View cosines;
+  View sines;
+  Transfer transfers[3];
+
+  // Covers the rows around the packed ones, which k_new may have even when q is dense.
+  FOVEATE_SHARED constexpr bool in_order(int rank, int workers) const {
+    bool good = true;
+    for (int slot = rank; slot < batch.sequences + 2; slot += workers) good &= batch.in_order(slot);
+    return good;
+  }
+
+  // Requires that the batch is in order.
+  FOVEATE_SHARED constexpr bool sound(const Sequence& sequence, Extent appended, int rank,
+                                      int workers) const {
+    if (sequence.faulty != 0) return false;
+    bool good = rotary.serves(sequence.index, sequence.q.length, appended.length);
+    const Range columns = live_pages(sequence, pages, band, appended.length);
+    for (int column = columns.begin + rank; column < columns.end; column += workers) {
+      good &= static_cast<u32>(page_at(sequence, pages, column)) < static_cast<u32>(pages.count);
+    }
+    return good;
+  }
+
+  // Requires that the sequence is sound.
+  FOVEATE_SHARED Move move(const Transfer& transfer, const Sequence& sequence, Extent appended,
+                           int row, int head) const {
+    const int slot = sequence.index;
+    Move result;
+    if (transfer.side == Side::kQuery) {
+      result.from = transfer.from.row_at(sequence.batch, sequence.q.start + row, head);
+      result.to = transfer.to.row_at(sequence.batch, sequence.q.start + row, head);
+    } else {
+      const Slot place = pages.locate(sequence, sequence.k.length - appended.length + row);
+      result.from = transfer.from.row_at(slot, appended.start + row, head);
+      result.to = transfer.to.row_at(place.entry, place.row, head);
+    }
+    if (transfer.pairs != 0) {
+      const int position = rotary.position(slot, transfer.side, row);
+      result.cosines = cosines.row_at(0, position, 0);
+      result.sines = sines.row_at(0, position, 0);
+    }
+    if (transfer.scales.given()) result.scale = *transfer.scales.at<float>(slot, head);
+    return result;
+  }
+};
 
 }  // namespace foveate::rules

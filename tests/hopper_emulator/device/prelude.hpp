@@ -13,10 +13,13 @@
 #define blockDim (::foveate::emulator::place->threads)
 #define gridDim (::foveate::emulator::place->blocks)
 
+#define expf __builtin_expf
+#define logf __builtin_logf
 #define fabsf __builtin_fabsf
 #define fmaf __builtin_fmaf
 #define fmaxf __builtin_fmaxf
 #define fminf __builtin_fminf
 
+inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline void __syncwarp() { foveate::emulator::meet("__syncwarp"); }
 inline void __syncthreads() { foveate::emulator::named_barrier(0, blockDim.x, true); }

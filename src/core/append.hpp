@@ -1,0 +1,17 @@
+// A problem's append, in the form that every back end runs.
+#pragma once
+
+#include <cstddef>
+
+#include "core/problem.hpp"
+
+namespace foveate {
+
+// Rotary leaves the caller's q alone, and writes a copy whose rows are aligned to 16 bytes. The
+// copy's padding rows are not written. Without rotary it takes 0 bytes.
+Layout rotated_q_layout(const Problem& problem);
+std::size_t rotated_q_bytes(const Problem& problem);
+
+rules::Append append_of(const Problem& problem, const Buffers& buffers, void* rotated_q);
+
+}  // namespace foveate

@@ -1,0 +1,14 @@
+// The summary of a mask, made apart from any problem.
+#pragma once
+
+#include <cstddef>
+
+#include "foveate/foveate.h"
+
+namespace foveate {
+
+std::size_t mask_summary_size(const foveate_tensor* mask);
+void summarize_mask(const foveate_tensor* mask, foveate_device_type device_type, int device_index,
+                    int threads, void* summary, std::size_t summary_size, void* stream);
+
+}  // namespace foveate

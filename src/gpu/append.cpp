@@ -1,0 +1,40 @@
+#include "gpu/append.hpp"
+
+#include "core/append.hpp"
+#include "kernels/common/append_params.hpp"
+
+namespace foveate::gpu {
+
+using kernels::AppendParams;
+
+Append::Append(const Problem& problem, const DeviceInfo& device, WorkspaceLayout& workspace)
+    : problem_(problem),
+      most_blocks_(i64{device.multiprocessors} * AppendParams::kBlocksAMultiprocessor),
+      faults_offset_(workspace.reserve(problem.sequences * sizeof(int))),
+      q_offset_(workspace.reserve(rotated_q_bytes(problem))) {}
+
+KernelRequest Append::request(const std::string& target) {
+  return {{"foveate_append", "#include \"kernels/common/append.cuh\"\n", target},
+          AppendParams::kThreads,
+          AppendParams::kSharedBytes,
+          &kernel_};
+}
+
+Appended Append::launch(const Buffers& buffers, Launches& launches) const {
+  char* workspace = static_cast<char*>(buffers.workspace);
+  void* rotated_q = workspace + q_offset_;
+  AppendParams params{.append = append_of(problem_, buffers, rotated_q),
+                      .faults = reinterpret_cast<int*>(workspace + faults_offset_),
+                      .pieces_a_block = 0};
+  if (problem_.sequences > 0) {
+    const i64 queries = i64{problem_.batch_entries()} * problem_.rows_q;
+    const i64 appended = i64{problem_.layouts[Operand::kKNew].sizes[0]} * problem_.rows_new;
+    const i64 pieces = params.pieces(problem_.sequences, queries, appended);
+    params.pieces_a_block = ceil_div(pieces, most_blocks_);
+    launches.add(kernel_, static_cast<unsigned>(ceil_div(pieces, params.pieces_a_block)), &params);
+  }
+  if (problem_.rotary_dim != 0) return {params.faults, rotated_q, rotated_q_layout(problem_)};
+  return {params.faults, buffers.data[Operand::kQ], problem_.layouts[Operand::kQ]};
+}
+
+}  // namespace foveate::gpu

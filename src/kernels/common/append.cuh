@@ -1,0 +1,171 @@
+// The first launch of a run over a cache: audits each sequence, then appends to the sound ones.
+//
+// Each block audits every sequence that it has a piece of, so no block waits for another.
+#pragma once
+
+#include "kernels/common/append_params.hpp"
+#include "kernels/common/runs.cuh"
+
+namespace foveate::kernels {
+
+class Appender {
+ public:
+  FOVEATE_DEVICE explicit Appender(const AppendParams& params)
+      : params_(params), append_(params.append), batch_(params.append.batch) {}
+
+  FOVEATE_DEVICE void run() const {
+    if (batch_.q.offsets.given() || batch_.cache.fresh.offsets.given()) {
+      if (any_in_block(!append_.in_order(rank(), kThreads))) return fault_all();
+    }
+    const i64 begin = blockIdx.x * params_.pieces_a_block;
+    const i64 end = begin + params_.pieces_a_block;
+    for (int slot = first_slot_from(begin); slot < batch_.sequences; ++slot) {
+      const i64 start = first_piece(slot);
+      if (start >= end) return;
+      const rules::Sequence sequence = batch_.at(slot);
+      const rules::Extent appended = batch_.appended(slot);
+      const bool faulty = any_in_block(!append_.sound(sequence, appended, rank(), kThreads));
+      if (start >= begin && rank() == 0) params_.faults[slot] = faulty ? 1 : 0;
+      if (!faulty) move_pieces(sequence, appended, greater<i64>(begin - start, 0), end - start);
+    }
+  }
+
+ private:
+  static constexpr int kThreads = AppendParams::kThreads;
+  static constexpr int kRun = AppendParams::kRun;
+
+  FOVEATE_DEVICE static int rank() { return static_cast<int>(threadIdx.x); }
+
+  FOVEATE_DEVICE static bool any_in_block(bool condition) {
+    auto& of_warp = ptx::dynamic_shared<int[kThreads / 32]>();
+    const bool in_warp = ptx::any_lane(condition);
+    __syncthreads();
+    if (ptx::lane() == 0) of_warp[rank() / 32] = in_warp ? 1 : 0;
+    __syncthreads();
+    return ptx::any_lane(of_warp[ptx::lane() % (kThreads / 32)] != 0);
+  }
+
+  FOVEATE_DEVICE void fault_all() const {
+    const int threads = static_cast<int>(gridDim.x) * kThreads;
+    for (int slot = static_cast<int>(blockIdx.x) * kThreads + rank(); slot < batch_.sequences;
+         slot += threads) {
+      params_.faults[slot] = 1;
+    }
+  }
+
+  FOVEATE_DEVICE i64 first_piece(int slot) const {
+    const auto rows_before = [slot](const rules::Axis& axis) {
+      return axis.offsets.given() ? i64{axis.offsets[slot]} : i64{axis.rows} * slot;
+    };
+    return params_.pieces(slot, rows_before(batch_.q), rows_before(batch_.cache.fresh));
+  }
+
+  // The last sequence that starts at or before the piece, or else the first.
+  FOVEATE_DEVICE int first_slot_from(i64 piece) const {
+    int low = 0;
+    for (int high = batch_.sequences; high - low > 1;) {
+      const int middle = (low + high) / 2;
+      (first_piece(middle) <= piece ? low : high) = middle;
+    }
+    return low;
+  }
+
+  // The sequence's units are numbered through all its transfers, so that in a decode step
+  // different warps load q, k and v at the same time.
+  FOVEATE_DEVICE void move_pieces(const rules::Sequence& sequence, rules::Extent appended,
+                                  i64 begin, i64 end) const {
+    i64 unit = begin * kThreads + rank();
+    i64 last = end * kThreads;
+    FOVEATE_NO_UNROLL
+    for (const rules::Transfer& transfer : append_.transfers) {
+      const int units_a_head = AppendParams::units_a_head(transfer);
+      const i64 units = transfer.rows(sequence, appended) * AppendParams::units_a_row(transfer);
+      for (; unit < lesser(units, last); unit += kThreads) {
+        const i64 head_row = unit / units_a_head;
+        const int row = static_cast<int>(head_row / transfer.heads);
+        const int head = static_cast<int>(head_row - i64{row} * transfer.heads);
+        move_unit(transfer, append_.move(transfer, sequence, appended, row, head),
+                  static_cast<int>(unit - head_row * units_a_head));
+      }
+      unit -= units;
+      last -= units;
+    }
+  }
+
+  FOVEATE_DEVICE static Run run_before(int first, int end) {
+    return {first, lesser(end - first, kRun)};
+  }
+
+  // Where it is free to choose, neighbouring threads get neighbouring runs.
+  FOVEATE_DEVICE rules::Pair<Run> runs_of(const rules::Transfer& transfer, int unit) const {
+    const int pairs = transfer.pairs;
+    const int turned = AppendParams::turned_units(transfer);
+    if (unit >= turned) {
+      const int first = 2 * pairs + (unit - turned) * kRun;
+      const int half = (AppendParams::units_a_head(transfer) - turned) * kRun;
+      return {run_before(first, transfer.dim), run_before(first + half, transfer.dim)};
+    }
+    const auto [first, second] = append_.rotary.columns(unit * kRun);
+    if (!append_.rotary.interleaved)
+      return {run_before(first, pairs), run_before(second, 2 * pairs)};
+    return {run_before(first, 2 * pairs), run_before(first + kRun, 2 * pairs)};
+  }
+
+  FOVEATE_DEVICE void move_unit(const rules::Transfer& transfer, const rules::Move& move,
+                                int unit) const {
+    const rules::Pair<Run> runs = runs_of(transfer, unit);
+    const ptx::Words first = load_bits(transfer.from, move.from, runs.first);
+    const ptx::Words second = load_bits(transfer.from, move.from, runs.second);
+    const bool turns = unit < AppendParams::turned_units(transfer);
+    if (!turns && transfer.to.format == transfer.from.format) {
+      store_bits(transfer.to, move.to, runs.first, first);
+      store_bits(transfer.to, move.to, runs.second, second);
+      return;
+    }
+    Floats low = widen(transfer.from.format, first);
+    Floats high = widen(transfer.from.format, second);
+    if (turns) turn(move, run_before(unit * kRun, transfer.pairs), low, high);
+    if (transfer.scales.given()) {
+      FOVEATE_UNROLL
+      for (int i = 0; i < kRun; ++i) {
+        low.x[i] = move.stored(low.x[i]);
+        high.x[i] = move.stored(high.x[i]);
+      }
+    }
+    store_floats(transfer.to, move.to, runs.first, low);
+    store_floats(transfer.to, move.to, runs.second, high);
+  }
+
+  FOVEATE_DEVICE void turn(const rules::Move& move, Run pairs, Floats& low, Floats& high) const {
+    const Floats cosines = load_floats(append_.cosines, move.cosines, pairs);
+    const Floats sines = load_floats(append_.sines, move.sines, pairs);
+    const auto turn_pair = [&](int pair, float& first, float& second) {
+      const auto turned = rules::Rotary::turn({first, second}, cosines.x[pair], sines.x[pair]);
+      first = turned.first;
+      second = turned.second;
+    };
+    if (append_.rotary.interleaved) {
+      FOVEATE_UNROLL
+      for (int i = 0; i < kRun / 2; ++i) {
+        turn_pair(i, low.x[2 * i], low.x[2 * i + 1]);
+        turn_pair(i + kRun / 2, high.x[2 * i], high.x[2 * i + 1]);
+      }
+    } else {
+      FOVEATE_UNROLL
+      for (int i = 0; i < kRun; ++i) turn_pair(i, low.x[i], high.x[i]);
+    }
+  }
+
+  const AppendParams& params_;
+  const rules::Append& append_;
+  const rules::Batch& batch_;
+};
+
+extern "C" __global__ void __launch_bounds__(AppendParams::kThreads,
+                                             AppendParams::kBlocksAMultiprocessor)
+    foveate_append(const __grid_constant__ AppendParams params) {
+  ptx::let_next_kernel_start();
+  Appender(params).run();
+}
+
+}  // namespace foveate::kernels

@@ -1,0 +1,41 @@
+// The arguments of the kernel that audits a cache's sequences and appends to them.
+#pragma once
+
+#include "rules/append.hpp"
+
+namespace foveate::kernels {
+
+// A thread moves one unit, of two runs of columns. A block moves one piece, of kThreads units of a
+// sequence, at a time.
+struct AppendParams {
+  static constexpr int kThreads = 256;
+  static constexpr int kBlocksAMultiprocessor = 3;
+  static constexpr int kSharedBytes = kThreads / 32 * sizeof(int);
+  static constexpr int kRun = 8;
+
+  rules::Append append;
+  int* faults;
+  i64 pieces_a_block;
+
+  FOVEATE_SHARED static constexpr int turned_units(const rules::Transfer& transfer) {
+    return ceil_div(transfer.pairs, kRun);
+  }
+  FOVEATE_SHARED static constexpr int units_a_head(const rules::Transfer& transfer) {
+    return turned_units(transfer) + ceil_div(transfer.dim - 2 * transfer.pairs, 2 * kRun);
+  }
+  FOVEATE_SHARED static constexpr i64 units_a_row(const rules::Transfer& transfer) {
+    return i64{transfer.heads} * units_a_head(transfer);
+  }
+
+  // The pieces of so many sequences with so many rows in all. Each sequence adds enough for its
+  // units and at least one, and where it starts follows from its offsets without a prefix sum.
+  FOVEATE_SHARED constexpr i64 pieces(int sequences, i64 queries, i64 appended) const {
+    i64 units = 0;
+    for (const rules::Transfer& transfer : append.transfers) {
+      units += (transfer.side == Side::kQuery ? queries : appended) * units_a_row(transfer);
+    }
+    return sequences + units / kThreads;
+  }
+};
+
+}  // namespace foveate::kernels
