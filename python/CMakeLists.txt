@@ -13,7 +13,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 # nanobind uses the stable ABI when the wheel asks for it and Python is 3.12 or later.
 nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
-  binding/module.cpp binding/operands.cpp)
+  binding/module.cpp binding/operands.cpp binding/tensors.cpp)
 target_link_libraries(_native PRIVATE foveate)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN")

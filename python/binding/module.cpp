@@ -1,58 +1,44 @@
 // The extension module foveate._native. _native.pyi documents its functions.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/vector.h>
 
 #include <cstddef>
 #include <cstdint>
+#include <deque>
 #include <memory>
 #include <optional>
-#include <stdexcept>
+#include <string>
+#include <vector>
 
 #include "foveate/foveate.h"
 #include "operands.hpp"
+#include "status.hpp"
+#include "tensors.hpp"
 
 namespace foveate::python {
 namespace {
 
-class LayoutError : public std::runtime_error {
- public:
-  using std::runtime_error::runtime_error;
+// Where a call runs, as foveate._launch gives it.
+struct Place {
+  Place(int gpu, const nb::int_& stream, int threads)
+      : type(gpu >= 0 ? FOVEATE_DEVICE_CUDA : FOVEATE_DEVICE_CPU),
+        index(gpu >= 0 ? gpu : 0),
+        threads(threads),
+        stream(PyLong_AsVoidPtr(stream.ptr())) {}
+
+  template <class Problem>
+  void apply(Problem& problem) const {
+    problem.device_type = type;
+    problem.device_index = index;
+    problem.threads = threads;
+  }
+
+  foveate_device_type type;
+  int index;
+  int threads;
+  void* stream;
 };
-
-PyObject* exception_for(foveate_status status) {
-  switch (status) {
-    case FOVEATE_INVALID_ARGUMENT:
-    case FOVEATE_INVALID_INDEX_DATA:
-      return PyExc_ValueError;
-    case FOVEATE_INVALID_DTYPE:
-      return PyExc_TypeError;
-    case FOVEATE_UNSUPPORTED:
-      return PyExc_NotImplementedError;
-    case FOVEATE_OUT_OF_MEMORY:
-      return PyExc_MemoryError;
-    default:
-      return PyExc_RuntimeError;
-  }
-}
-
-void check(foveate_status status) {
-  if (status == FOVEATE_OK) return;
-  if (status == FOVEATE_UNSUPPORTED_LAYOUT) throw LayoutError(foveate_last_error());
-  // Unlike PyErr_SetString, this survives a path or a compiler log that isn't UTF-8.
-  PyErr_Format(exception_for(status), "%s", foveate_last_error());
-  throw nb::python_error();
-}
-
-// For calls that may take long: compiling, computing on the CPU, or waiting on a full GPU queue.
-template <class Call>
-void check_without_gil(const Call& call) {
-  foveate_status status = FOVEATE_OK;
-  {
-    const nb::gil_scoped_release released;
-    status = call();
-  }
-  check(status);
-}
 
 using Plan = std::unique_ptr<foveate_plan, decltype(&foveate_plan_destroy)>;
 
@@ -85,6 +71,11 @@ void set_options(const nb::tuple& options, foveate_problem& problem) {
   problem.chunk = nb::cast<std::int64_t>(options[3]);
   problem.causal = nb::cast<bool>(options[4]) ? 1 : 0;
   problem.deterministic = nb::cast<bool>(options[5]) ? 1 : 0;
+  problem.softcap = nb::cast<double>(options[6]);
+  problem.dropout = nb::cast<double>(options[7]);
+  problem.splits = nb::cast<std::int32_t>(options[8]);
+  problem.batch_invariant = nb::cast<bool>(options[9]) ? 1 : 0;
+  problem.rotary_interleaved = nb::cast<bool>(options[10]) ? 1 : 0;
 }
 
 nb::str run(const nb::dict& tensors, const nb::tuple& options, int gpu, const nb::int_& stream,
@@ -94,22 +85,87 @@ nb::str run(const nb::dict& tensors, const nb::tuple& options, int gpu, const nb
   const Operands operands(tensors, problem);
   set_options(options, problem);
   problem.direction = problem.dout != nullptr ? FOVEATE_BACKWARD : FOVEATE_FORWARD;
-  if (gpu >= 0) {
-    problem.device_type = FOVEATE_DEVICE_CUDA;
-    problem.device_index = gpu;
-  }
-  problem.threads = threads;
+  const Place place(gpu, stream, threads);
+  place.apply(problem);
   problem.backend = backend;
   problem.schedule = schedule;
 
   const Plan plan = make_plan(problem);
   const Workspace workspace =
       make_workspace(foveate_plan_workspace_size(plan.get()), allocate, tensors);
-  void* const queue = PyLong_AsVoidPtr(stream.ptr());
   check_without_gil([&] {
-    return foveate_plan_run(plan.get(), &problem, workspace.data, workspace.bytes, queue);
+    return foveate_plan_run(plan.get(), &problem, workspace.data, workspace.bytes, place.stream);
   });
   return nb::str(foveate_plan_summary(plan.get()));
+}
+
+std::size_t mask_summary_words(const std::vector<std::int64_t>& shape) {
+  foveate_tensor mask;
+  check(foveate_tensor_init(&mask, sizeof mask, nullptr, FOVEATE_BOOL,
+                            static_cast<std::int32_t>(shape.size()), shape.data()));
+  return summary_words(&mask);
+}
+
+void summarize_mask(nb::handle mask, nb::handle summary, int gpu, const nb::int_& stream,
+                    int threads) {
+  const foveate_tensor description = Describer()("mask", mask);
+  const auto bytes = nb::cast<std::size_t>(summary.attr("nbytes"));
+  void* const data = address_of(summary);
+  const Place place(gpu, stream, threads);
+  check_without_gil([&] {
+    return foveate_mask_summarize(&description, place.type, place.index, place.threads, data, bytes,
+                                  place.stream);
+  });
+}
+
+// Owns the descriptions that a merge points to.
+class MergeOperands {
+ public:
+  explicit MergeOperands(const nb::dict& tensors) : tensors_(tensors) {}
+
+  const foveate_tensor* one(const char* name) {
+    return tensors_.contains(name) ? add(name, tensors_[name]) : nullptr;
+  }
+
+  const foveate_tensor* const* each(const char* name, std::size_t parts) {
+    if (!tensors_.contains(name)) return nullptr;
+    std::vector<const foveate_tensor*>& list = lists_.emplace_back();
+    for (std::size_t i = 0; i < parts; ++i) {
+      list.push_back(add(std::string(name) + "[" + std::to_string(i) + "]", tensors_[name][i]));
+    }
+    return list.data();
+  }
+
+ private:
+  const foveate_tensor* add(const std::string& name, const nb::object& tensor) {
+    return &descriptions_.emplace_back(describe_(names_.emplace_back(name).c_str(), tensor));
+  }
+
+  nb::dict tensors_;
+  Describer describe_;
+  std::deque<std::string> names_;
+  std::deque<foveate_tensor> descriptions_;
+  std::deque<std::vector<const foveate_tensor*>> lists_;
+};
+
+void merge(const nb::dict& tensors, int gpu, const nb::int_& stream, int threads) {
+  foveate_merge_problem problem;
+  check(foveate_merge_problem_init(&problem, sizeof problem));
+  MergeOperands operands(tensors);
+  const std::size_t parts = nb::len(nb::handle(tensors["outs"]));
+  problem.parts = static_cast<std::int64_t>(parts);
+  problem.outs = operands.each("outs", parts);
+  problem.lses = operands.each("lses", parts);
+  problem.out = operands.one("out");
+  problem.lse = operands.one("lse");
+  problem.dout = operands.one("dout");
+  problem.dlse = operands.one("dlse");
+  problem.douts = operands.each("douts", parts);
+  problem.dlses = operands.each("dlses", parts);
+  problem.direction = problem.dout != nullptr ? FOVEATE_BACKWARD : FOVEATE_FORWARD;
+  const Place place(gpu, stream, threads);
+  place.apply(problem);
+  check_without_gil([&] { return foveate_merge(&problem, place.stream); });
 }
 
 nb::str system_report() {
@@ -119,10 +175,7 @@ nb::str system_report() {
 }
 
 nb::tuple cpu_limits(nb::handle tensor, int threads) {
-  foveate_problem problem;
-  nb::dict tensors;
-  tensors["k"] = tensor;
-  const Operands operands(tensors, problem);
+  const foveate_tensor memory = Describer()("memory", tensor);
   if (!nb::cast<bool>(tensor.attr("is_cpu")) || !nb::cast<bool>(tensor.attr("is_contiguous")())) {
     throw nb::value_error("expected a contiguous tensor on the CPU");
   }
@@ -130,8 +183,7 @@ nb::tuple cpu_limits(nb::handle tensor, int threads) {
   double flop_rate = 0;
   double read_rate = 0;
   check_without_gil([&] {
-    return foveate_measure_cpu(problem.k->dtype, threads, problem.k->data, bytes, &flop_rate,
-                               &read_rate);
+    return foveate_measure_cpu(memory.dtype, threads, memory.data, bytes, &flop_rate, &read_rate);
   });
   return nb::make_tuple(flop_rate, read_rate);
 }
@@ -141,9 +193,12 @@ void add_library_folder(const nb::bytes& folder) {
 }
 
 void define(nb::module_& module) {
-  Operands::import_torch();
+  import_torch();
   const nb::exception<LayoutError> layout_error(module, "LayoutError", PyExc_NotImplementedError);
   module.def("run", &run);
+  module.def("mask_summary_words", &mask_summary_words);
+  module.def("summarize_mask", &summarize_mask);
+  module.def("merge", &merge);
   module.def("system_report", &system_report);
   module.def("cpu_limits", &cpu_limits);
   module.def("add_library_folder", &add_library_folder);

@@ -1,8 +1,11 @@
 #include "operands.hpp"
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
+
+#include "status.hpp"
 
 namespace foveate::python {
 namespace {
@@ -27,37 +30,26 @@ constexpr std::array<Field, Operands::kCount> kFields{{
     {"cu_seqlens_k", &foveate_problem::cu_seqlens_k},
     {"seqlens_q", &foveate_problem::seqlens_q},
     {"seqlens_k", &foveate_problem::seqlens_k},
+    {"cache_seqlens", &foveate_problem::cache_seqlens},
+    {"cache_rows", &foveate_problem::cache_rows},
+    {"leftpad", &foveate_problem::leftpad},
+    {"page_table", &foveate_problem::page_table},
+    {"k_scale", &foveate_problem::k_scale},
+    {"v_scale", &foveate_problem::v_scale},
+    {"k_new", &foveate_problem::k_new},
+    {"v_new", &foveate_problem::v_new},
+    {"cu_seqlens_new", &foveate_problem::cu_seqlens_new},
+    {"rotary_cos", &foveate_problem::rotary_cos},
+    {"rotary_sin", &foveate_problem::rotary_sin},
+    {"rotary_positions", &foveate_problem::rotary_positions},
+    {"alibi_slopes", &foveate_problem::alibi_slopes},
+    {"bias", &foveate_problem::bias},
+    {"mask", &foveate_problem::mask},
+    {"sinks", &foveate_problem::sinks},
+    {"dbias", &foveate_problem::dbias},
+    {"dsinks", &foveate_problem::dsinks},
+    {"weights", &foveate_problem::weights},
 }};
-
-struct Dtype {
-  const char* name;
-  foveate_dtype code;
-};
-
-constexpr std::array<Dtype, 4> kDtypes{{
-    {"bfloat16", FOVEATE_BFLOAT16},
-    {"float16", FOVEATE_FLOAT16},
-    {"float32", FOVEATE_FLOAT32},
-    {"int32", FOVEATE_INT32},
-}};
-
-// Objects that every call needs. They are never released, since the interpreter may be gone by
-// the time static destructors run.
-struct Constants {
-  std::array<nb::handle, kDtypes.size()> dtypes;
-  nb::handle data_ptr;
-  nb::handle device;
-  nb::handle dtype;
-  nb::handle shape;
-  nb::handle stride;
-};
-
-Constants& constants() {
-  static Constants instance;
-  return instance;
-}
-
-std::string text_of(nb::handle object) { return nb::str(object).c_str(); }
 
 std::size_t index_of(std::string_view name) {
   for (std::size_t i = 0; i < kFields.size(); ++i) {
@@ -66,80 +58,46 @@ std::size_t index_of(std::string_view name) {
   throw nb::value_error(("no operand is named " + std::string(name)).c_str());
 }
 
-foveate_dtype dtype_of(nb::handle name, nb::handle tensor) {
-  const nb::object dtype = tensor.attr(constants().dtype);
-  for (std::size_t i = 0; i < kDtypes.size(); ++i) {
-    if (dtype.is(constants().dtypes[i])) return kDtypes[i].code;
+// The library takes a bare address for these, so it can't check their size.
+void require_vector(const char* name, const foveate_tensor& tensor, foveate_dtype dtype,
+                    std::size_t size, const char* expected) {
+  if (tensor.dtype == dtype && tensor.rank == 1 && (size <= 1 || tensor.strides[0] == 1) &&
+      static_cast<std::size_t>(tensor.shape[0]) == size) {
+    return;
   }
-  throw nb::type_error((text_of(name) + " has dtype " + text_of(dtype) +
-                        "; expected bfloat16, float16 or float32 for values, and int32 for "
-                        "offsets and lengths")
-                           .c_str());
-}
-
-foveate_tensor describe(nb::handle name, nb::handle tensor) {
-  const auto shape = nb::cast<nb::tuple>(tensor.attr(constants().shape));
-  const auto strides = nb::cast<nb::tuple>(tensor.attr(constants().stride)());
-  const std::size_t rank = shape.size();
-  if (rank > FOVEATE_MAX_RANK) {
-    throw nb::value_error((text_of(name) + " has " + std::to_string(rank) +
-                           " dimensions; expected at most " + std::to_string(FOVEATE_MAX_RANK))
-                              .c_str());
-  }
-
-  foveate_tensor description{};
-  description.struct_size = sizeof description;
-  description.data = address_of(tensor);
-  description.dtype = dtype_of(name, tensor);
-  description.rank = static_cast<std::int32_t>(rank);
-  for (std::size_t axis = 0; axis < rank; ++axis) {
-    description.shape[axis] = nb::cast<std::int64_t>(shape[axis]);
-    description.strides[axis] = nb::cast<std::int64_t>(strides[axis]);
-  }
-  return description;
+  throw nb::value_error(
+      (std::string(name) + " has the wrong shape, strides or dtype; expected " + expected).c_str());
 }
 
 }  // namespace
 
-void* address_of(nb::handle tensor) {
-  void* address = PyLong_AsVoidPtr(tensor.attr(constants().data_ptr)().ptr());
-  if (address == nullptr && PyErr_Occurred() != nullptr) throw nb::python_error();
-  return address;
-}
-
-void Operands::import_torch() {
-  const nb::module_ torch = nb::module_::import_("torch");
-  Constants& found = constants();
-  for (std::size_t i = 0; i < kDtypes.size(); ++i) {
-    found.dtypes[i] = nb::getattr(torch, kDtypes[i].name).release();
-  }
-  found.data_ptr = PyUnicode_InternFromString("data_ptr");
-  found.device = PyUnicode_InternFromString("device");
-  found.dtype = PyUnicode_InternFromString("dtype");
-  found.shape = PyUnicode_InternFromString("shape");
-  found.stride = PyUnicode_InternFromString("stride");
+std::size_t summary_words(const foveate_tensor* mask) {
+  std::size_t bytes = 0;
+  check(foveate_mask_summary_size(mask, &bytes));
+  return (bytes + sizeof(std::int32_t) - 1) / sizeof(std::int32_t);
 }
 
 Operands::Operands(const nb::dict& tensors, foveate_problem& problem) {
-  nb::handle first_name;
-  nb::object first_device;
-  for (const auto [name, tensor] : tensors) {
-    if (tensor.is_none()) continue;
-
-    const nb::object device = tensor.attr(constants().device);
-    if (!first_device.is_valid()) {
-      first_name = name;
-      first_device = device;
-    } else if (!device.equal(first_device)) {
-      throw nb::value_error((text_of(name) + " is on " + text_of(device) + ", but " +
-                             text_of(first_name) + " is on " + text_of(first_device) +
-                             "; expected all tensors on one device")
-                                .c_str());
+  Describer describe;
+  std::optional<foveate_tensor> summary;
+  for (const auto [key, tensor] : tensors) {
+    const char* name = nb::cast<const char*>(key);
+    const foveate_tensor description = describe(name, tensor);
+    if (name == std::string_view("mask_summary")) {
+      summary = description;
+    } else if (name == std::string_view("dropout_state")) {
+      require_vector(name, description, FOVEATE_INT64, 2, "two contiguous int64");
+      problem.dropout_state = static_cast<const std::int64_t*>(description.data);
+    } else {
+      const std::size_t index = index_of(name);
+      descriptions_[index] = description;
+      problem.*kFields[index].member = &descriptions_[index];
     }
-
-    const std::size_t index = index_of(nb::cast<const char*>(name));
-    descriptions_[index] = describe(name, tensor);
-    problem.*kFields[index].member = &descriptions_[index];
+  }
+  if (summary) {
+    require_vector("mask_summary", *summary, FOVEATE_INT32, summary_words(problem.mask),
+                   "the summary of this mask");
+    problem.mask_summary = summary->data;
   }
 }
 

@@ -1,30 +1,23 @@
-// Describes PyTorch tensors to the C API. They are read through their Python attributes, so that
-// one build serves every PyTorch release.
+// Fills the tensor fields of a problem from a dict.
 #pragma once
-
-#include <nanobind/nanobind.h>
 
 #include <array>
 #include <cstddef>
 
 #include "foveate/foveate.h"
+#include "tensors.hpp"
 
 namespace foveate::python {
 
-namespace nb = nanobind;
-
-// The address of a tensor's first element.
-void* address_of(nb::handle tensor);
+// The length of the int32 tensor that holds this mask's summary.
+std::size_t summary_words(const foveate_tensor* mask);
 
 // Owns the tensor descriptions that a problem points to.
 class Operands {
  public:
-  static constexpr std::size_t kCount = 14;
+  static constexpr std::size_t kCount = 33;
 
-  // Finds PyTorch's dtypes. Call it once, before anything else here.
-  static void import_torch();
-
-  // `tensors` maps the names of the problem's fields to tensors on one device, or to None.
+  // `tensors` maps the names of the problem's fields to tensors on one device.
   Operands(const nb::dict& tensors, foveate_problem& problem);
   Operands(const Operands&) = delete;
   Operands& operator=(const Operands&) = delete;

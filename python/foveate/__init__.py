@@ -4,9 +4,11 @@
 import torch as _torch  # noqa: F401
 
 from foveate import _native, _nvidia_wheels
-from foveate._attention import attention
+from foveate._attention import attention, attention_with_cache
+from foveate._masks import summarize_mask
+from foveate._merge import merge
 
-__all__ = ["__version__", "attention"]
+__all__ = ["__version__", "attention", "attention_with_cache", "merge", "summarize_mask"]
 
 __version__: str = _native.version()
 

@@ -1,11 +1,12 @@
-"""The public attention function."""
+"""The public attention functions."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
-from foveate import _options, _routing
+from foveate import _cache, _masks, _operands, _options, _routing
+from foveate._masks import MaskSummary
 
 
 def attention(
@@ -20,7 +21,7 @@ def attention(
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
-    mask: Tensor | None = None,
+    mask: Tensor | MaskSummary | None = None,
     bias: Tensor | None = None,
     q_scale: Tensor | None = None,
     k_scale: Tensor | None = None,
@@ -41,7 +42,8 @@ def attention(
     """Computes softmax(scale * q k^T) v exactly, in memory linear in the sequence length.
 
     Causal, window and chunk align the last query with the last key: query i stands at position
-    i + len_k - len_q. A query that sees no key has output 0 and LSE -inf.
+    i + len_k - len_q. A query that sees no key has output 0 and LSE -inf. The order is scale,
+    softcap, ALiBi and bias, mask, softmax, dropout.
 
     Args:
         q: (batch, len_q, heads, dim), or (tokens_q, heads, dim) when packed.
@@ -52,49 +54,184 @@ def attention(
         window: (left, right): how far before and after its position a query sees, inclusive.
             None or -1 leaves a side unbounded.
         chunk: A query sees only the keys in its own chunk of this many positions.
+        softcap: Turns each scaled score x into softcap * tanh(x / softcap).
+        alibi_slopes: (heads,) or (batch, heads). Adds -slope * |position - key| to each score.
+        sinks: (heads,): one more logit in each row's sum, which has no value. Differentiable.
+        mask: bool, where True keeps; or what `summarize_mask` made of one. It broadcasts to
+            (batch, heads, len_q, len_k), also from `kv_heads`, and is indexed by position within
+            the sequence.
+        bias: Added to the scores, and shaped like a mask. In q's dtype or fp32, whose lowest
+            finite value hides a key, as -inf does. Differentiable.
         return_lse: Also returns the natural log of each row's sum of exponentials, in fp32:
             (batch, heads, len_q), or (heads, tokens_q) when packed. It is differentiable.
         cu_seqlens_q: int32 (batch + 1): the row at which each packed sequence starts.
         cu_seqlens_k: Likewise, for the keys and values.
         seqlens_q: int32 (batch): the rows in use. The rest are never read, and give 0.
         seqlens_k: Likewise, for the keys and values.
-        max_seqlen_q: A hint that doesn't affect the result.
+        max_seqlen_q: A hint that doesn't affect the output. It sizes a packed batch's weights.
         max_seqlen_k: Likewise.
+        dropout: The share of the weights to drop. It follows PyTorch's seed.
         deterministic: Makes the gradients repeat bit for bit. The output always does.
-        splits: Into how many parts to divide the keys: None or 1.
+        splits: Into at most how many parts to cut each sequence's keys. None is automatic.
         batch_invariant: Makes a sequence's output independent of the rest of the batch, bit for
-            bit. With unsplit keys it always is.
+            bit.
+        return_weights: Also returns the weights that multiply the values, after dropout:
+            (batch, heads, len_q, len_k) in q's dtype. They are not differentiable.
 
     Returns:
         The output, contiguous and shaped like `q` with the last dimension of `v`; or a tuple of
-        the output and the LSE.
+        the output, then the LSE, then the weights, as asked for.
 
     Raises:
-        NotImplementedError: For `softcap`, `alibi_slopes`, `sinks`, `mask`, `bias`, `q_scale`,
-            `k_scale`, `v_scale`, `dropout`, `return_weights`, and `splits` above 1.
+        NotImplementedError: For `q_scale`, `k_scale` and `v_scale`, which belong to FP8 inputs.
     """
-    for name, value in (
-        ("softcap", softcap),
-        ("alibi_slopes", alibi_slopes),
-        ("sinks", sinks),
-        ("mask", mask),
-        ("bias", bias),
-        ("q_scale", q_scale),
-        ("k_scale", k_scale),
-        ("v_scale", v_scale),
-    ):
-        if value is not None:
-            _options.unsupported(name)
-    if return_weights:
-        _options.unsupported("return_weights")
-    if splits is not None and _options.positive_integer("splits", splits) > 1:
-        _options.unsupported("splits above 1")
-    if dropout != 0:
-        _options.check_no_dropout("dropout", dropout)
-    _options.check_length_hint("max_seqlen_q", max_seqlen_q)
-    _options.check_length_hint("max_seqlen_k", max_seqlen_k)
+    if q_scale is not None or k_scale is not None or v_scale is not None:
+        _options.unsupported(
+            ", ".join(_operands.given(q_scale=q_scale, k_scale=k_scale, v_scale=v_scale))
+        )
+    if max_seqlen_q is not None or max_seqlen_k is not None:
+        _options.check_length_hint("max_seqlen_q", max_seqlen_q)
+        _options.check_length_hint("max_seqlen_k", max_seqlen_k)
+    options = _options.make_options(
+        scale, window, chunk, causal, deterministic, softcap, dropout, splits, batch_invariant
+    )
+    operands = _operands.given(
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        seqlens_q=seqlens_q,
+        seqlens_k=seqlens_k,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        bias=bias,
+    )
+    if mask is not None:
+        operands.update(_masks.operands_of(mask))
 
-    indices = _options.Indices(cu_seqlens_q, cu_seqlens_k, seqlens_q, seqlens_k)
-    options = _options.make_options(scale, window, chunk, causal, deterministic)
-    results = _routing.attend((q, k, v), indices, options, return_lse)
+    if not return_weights:
+        out, lse, _ = _routing.attend((q, k, v), operands, options, return_lse)
+        return (out, lse) if return_lse else out
+
+    if cu_seqlens_q is None:
+        _operands.require_tensors({"q": q, "k": k})
+        lengths = [*q.shape[1:2], *k.shape[1:2]]
+    else:
+        lengths = [_longest("max_seqlen_q", max_seqlen_q), _longest("max_seqlen_k", max_seqlen_k)]
+    out, lse, weights = _routing.attend((q, k, v), operands, options, return_lse, lengths)
+    assert weights is not None
+    if options.dropout:  # The library negates the weights that it dropped.
+        weights = weights.clamp_min_(0).div_(1 - options.dropout)
+    return (out, lse, weights) if return_lse else (out, weights)
+
+
+def attention_with_cache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    cache_seqlens: Tensor | int,
+    *,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    causal: bool = True,
+    scale: float | None = None,
+    window: Sequence[int | None] | None = None,
+    chunk: int | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    mask: Tensor | MaskSummary | None = None,
+    bias: Tensor | None = None,
+    q_scale: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    return_lse: bool = False,
+    page_table: Tensor | None = None,
+    cache_rows: Tensor | None = None,
+    leftpad: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    max_seqlen_q: int | Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    rotary_interleaved: bool = False,
+    splits: int | None = None,
+    batch_invariant: bool = False,
+    out: Tensor | None = None,
+) -> Any:
+    """Appends `k` and `v` to a KV cache in place, and attends to it. It has no gradient.
+
+    A sequence's keys are the slots from `leftpad` to `cache_seqlens` plus the number appended.
+    Other slots may hold anything. Options that aren't listed here are those of `attention`.
+
+    Args:
+        q: (batch, len_q, heads, dim), or (tokens, heads, dim) with `cu_seqlens_q`.
+        k_cache: (rows, capacity, kv_heads, dim), or (pages, page_size, kv_heads, dim) with a page
+            table. In q's dtype or float8_e4m3fn. It is never copied.
+        v_cache: Likewise, but its last dimension may differ. If it is a view of the first columns
+            of `k_cache`, the two are read together and only `k` is appended.
+        cache_seqlens: int32 (batch), or one integer for all: the slots in use before the append.
+            It is left unchanged.
+        k: (batch, len_new, kv_heads, dim), or packed like `q`: the keys to append.
+        v: The values to append.
+        k_scale: Broadcasts to (batch, kv_heads). An FP8 cache holds the keys divided by it.
+        v_scale: Likewise, for the values.
+        page_table: int32 (rows, pages a row): the pages that make up each row.
+        cache_rows: int32 (batch): each sequence's row of the cache, or of the page table.
+        leftpad: int32 (batch): the unused slots before each sequence's first key.
+        rotary_cos: (positions, rotated dims / 2). Rotates `q` and `k`, from position
+            `cache_seqlens`. Unless the call is causal or has a window, all queries take that one.
+        rotary_sin: Likewise.
+        rotary_interleaved: Pairs neighbouring columns, rather than the two halves.
+        out: Receives the output.
+
+    Returns:
+        The output, or a tuple of the output and the LSE.
+
+    Raises:
+        NotImplementedError: For `q_scale`, which belongs to FP8 queries.
+    """
+    if q_scale is not None:
+        _options.unsupported("q_scale")
+    if max_seqlen_q is not None:
+        _options.check_length_hint("max_seqlen_q", max_seqlen_q)
+    options = _options.make_options(
+        scale,
+        window,
+        chunk,
+        causal,
+        False,
+        softcap,
+        0.0,
+        splits,
+        batch_invariant,
+        rotary_interleaved,
+    )
+    if not isinstance(cache_seqlens, Tensor):
+        cache_seqlens = _cache.same_lengths(cache_seqlens, q, cu_seqlens_q)
+    operands = _operands.given(
+        cache_seqlens=cache_seqlens,
+        cu_seqlens_q=cu_seqlens_q,
+        page_table=page_table,
+        cache_rows=cache_rows,
+        leftpad=leftpad,
+        k_new=k,
+        v_new=v,
+        rotary_cos=rotary_cos,
+        rotary_sin=rotary_sin,
+        k_scale=k_scale,
+        v_scale=v_scale,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        bias=bias,
+    )
+    if mask is not None:
+        operands.update(_masks.operands_of(mask))
+    results = _cache.attend(q, k_cache, v_cache, operands, options, return_lse, out)
     return results if return_lse else results[0]
+
+
+def _longest(name: str, hint: int | Tensor | None) -> int:
+    if hint is None:
+        raise ValueError(f"{name} is None; a packed batch needs it for the shape of the weights")
+    longest = _options.integer(name, hint.item() if isinstance(hint, Tensor) else hint)
+    if longest < 0:
+        raise ValueError(f"{name} is {longest}; expected at least the longest sequence's length")
+    return longest

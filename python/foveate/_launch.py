@@ -1,18 +1,22 @@
-"""Runs one pass on real tensors: allocates its results and calls the library."""
+"""Calls the library on real tensors, and allocates the results."""
 
 import contextlib
 import dataclasses
+import re
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from foveate import _layout, _native
-from foveate._options import Indices, Options
+from foveate import _layout, _native, _operands
+from foveate._operands import Operands
+from foveate._options import Options
 
 # In the order of the C API's enumerations.
 _BACKENDS = ("auto", "cpu", "hopper")
 _SCHEDULES = ("auto", "single_tile", "static_persistent", "dynamic_persistent")
+# What attention_with_cache calls these operands of the C API.
+CACHE_ARGUMENTS = {"k": "k_cache", "v": "v_cache", "k_new": "k", "v_new": "v"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +63,10 @@ def lse_shape(q: Tensor) -> list[int]:
     return shape[:-3] + shape[-2:-1] + shape[-3:-2]
 
 
+def weights_shape(q: Tensor, operands: Operands, lengths: Sequence[int]) -> list[int]:
+    return [_operands.count_sequences(q, operands.get("cu_seqlens_q")), *q.shape[-2:-1], *lengths]
+
+
 def allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
     tensor = like.new_empty(size=shape, dtype=dtype)  # by keyword, which PyTorch parses faster
     if _forced.poison is not None and tensor.is_floating_point():
@@ -71,62 +79,120 @@ def allocate_lse(q: Tensor) -> Tensor:
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, lse: Tensor | None, indices: Indices, options: Options
-) -> Tensor:
-    """Returns the output, and fills `lse` if there is one."""
+    inputs: Sequence[Tensor],
+    operands: Operands,
+    options: Options,
+    want_lse: bool,
+    weights_lengths: Sequence[int] | None,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Returns the output, the LSE and the weights for the `inputs` q, k and v."""
+    q, k, v = inputs
     out = allocate(q, out_shape(q, v))
-    _run(q, {"q": q, "k": k, "v": v, "out": out, "lse": lse}, ("out",), indices, options)
-    return out
+    tensors = {"q": q, "k": k, "v": v, "out": out, **operands}
+    lse = weights = None
+    if weights_lengths is not None:
+        tensors["weights"] = weights = allocate(q, weights_shape(q, operands, weights_lengths))
+    if want_lse or weights is not None:
+        tensors["lse"] = lse = allocate_lse(q)
+    _run(tensors, options, ("q", "k", "v"), ("out",))
+    return out, lse, weights
 
 
 def backward(
+    gradients: Sequence[Tensor],
     inputs: Sequence[Tensor],
-    out: Tensor,
-    lse: Tensor,
+    results: Sequence[Tensor],
     dout: Tensor,
     dlse: Tensor | None,
-    gradients: Sequence[Tensor],
-    indices: Indices,
+    operands: Operands,
     options: Options,
-) -> None:
-    """Fills `gradients`, which are those of the `inputs` q, k and v."""
+    wanted: Sequence[bool],
+) -> list[Tensor | None]:
+    """Fills the `gradients` of q, k and v. Returns those of the learned operands, as `wanted`.
+
+    `results` are the output and the LSE.
+    """
     q, k, v = inputs
-    tensors = {"q": q, "k": k, "v": v, "out": out, "lse": lse, "dout": dout, "dlse": dlse}
+    tensors = {"q": q, "k": k, "v": v, "dout": dout, **operands}
+    tensors["out"], tensors["lse"] = results
     tensors["dq"], tensors["dk"], tensors["dv"] = gradients
+    if dlse is not None:
+        tensors["dlse"] = dlse
+    for name, want in zip(_operands.LEARNED, wanted, strict=True):
+        if want:
+            tensors[f"d{name}"] = allocate(operands[name], operands[name].shape)
+    if options.splits or options.batch_invariant:  # They concern forward alone.
+        options = options._replace(splits=0, batch_invariant=False)
     if torch.are_deterministic_algorithms_enabled():
         options = options._replace(deterministic=True)
-    _run(q, tensors, ("dq", "dk", "dv"), indices, options)
+    _run(tensors, options, ("q", "k", "v", "out", "dout"), ("dq", "dk", "dv"))
+    return [tensors.get(f"d{name}") for name in _operands.LEARNED]
 
 
-def _run(
-    q: Tensor, tensors: _layout.Tensors, outputs: Sequence[str], indices: Indices, options: Options
-) -> None:
-    (
-        tensors["cu_seqlens_q"],
-        tensors["cu_seqlens_k"],
-        tensors["seqlens_q"],
-        tensors["seqlens_k"],
-    ) = indices
+def forward_with_cache(
+    inputs: Sequence[Tensor], out: Tensor, operands: Operands, options: Options, want_lse: bool
+) -> Tensor | None:
+    """Appends to the caches, fills `out` and returns the LSE. `inputs` are q and the caches."""
+    q, k, v = inputs
+    tensors = {"q": q, "k": k, "out": out, **operands}
+    if not _is_first_columns(v, k):
+        tensors["v"] = v
+    elif "v_new" in tensors:
+        v_new, k_new = tensors.pop("v_new"), tensors.get("k_new")
+        if k_new is None or (k_new.numel() > 0 and not _is_first_columns(v_new, k_new)):
+            raise ValueError(
+                "v_cache is a view of k_cache's first columns, but v is not such a view of k; "
+                "expected one, or None"
+            )
+    lse = None
+    if want_lse:
+        tensors["lse"] = lse = allocate_lse(q)
     try:
-        _run_in_place(q, tensors, options)
+        _run(tensors, options, ("q",), ("out",))
+    except (ValueError, TypeError, NotImplementedError) as error:
+        message = re.sub(r"\b[kv](_new)?\b", lambda name: CACHE_ARGUMENTS[name[0]], str(error))
+        error.args = (message,)
+        raise
+    return lse
+
+
+def _is_first_columns(part: Tensor, whole: Tensor) -> bool:
+    if part.data_ptr() != whole.data_ptr() or part.numel() == 0 or part.dtype != whole.dtype:
+        return False
+    if part.shape[:-1] != whole.shape[:-1] or part.shape[-1:] > whole.shape[-1:]:
+        return False
+    axes = zip(part.shape, part.stride(), whole.stride(), strict=False)
+    return all(size == 1 or step == same for size, step, same in axes)
+
+
+def _run(tensors: Operands, options: Options, read: Sequence[str], written: Sequence[str]) -> None:
+    """Only the tensors named in `read` and `written` may be copied, if their layout demands it."""
+    try:
+        _run_in_place(tensors, options)
     except _native.LayoutError:
-        _layout.run_aligned(lambda new: _run_in_place(q, new, options), tensors, outputs, allocate)
+        _layout.run_aligned(
+            lambda new: _run_in_place(new, options), tensors, read, written, allocate
+        )
 
 
-def _run_in_place(q: Tensor, tensors: _layout.Tensors, options: Options) -> None:
-    if q.is_cuda:
-        gpu = q.get_device()
-        stream, threads = torch._C._cuda_getCurrentRawStream(gpu), 0
-    elif q.is_cpu:
-        gpu, stream, threads = -1, 0, torch.get_num_threads()
-    else:
-        raise NotImplementedError(f"q is on {q.device}; expected the CPU or a CUDA device")
+def _run_in_place(tensors: Operands, options: Options) -> None:
+    gpu, stream, threads = place_of("q", tensors["q"])
     choices = _forced
     summary = _native.run(
         tensors, options, gpu, stream, threads, choices.backend, choices.schedule, _workspace
     )
     if choices.summaries is not None:
         choices.summaries.append(summary)
+
+
+def place_of(name: str, tensor: Tensor) -> tuple[int, int, int]:
+    """The GPU, or -1; its stream; and the number of CPU threads."""
+    if tensor.is_cuda:
+        gpu = tensor.get_device()
+        return gpu, torch._C._cuda_getCurrentRawStream(gpu), 0
+    if tensor.is_cpu:
+        return -1, 0, torch.get_num_threads()
+    raise NotImplementedError(f"{name} is on {tensor.device}; expected the CPU or a CUDA device")
 
 
 def _workspace(like: Tensor, size: int) -> Tensor:

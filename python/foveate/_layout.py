@@ -4,31 +4,31 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
+from foveate._operands import Operands
+
 _ALIGNMENT = 16  # bytes
 _LONGEST_ROW_STEP = 1 << 24  # bytes
 _ROW_AXIS = -3
-# The operands that kernels move in tiles. The others may have any strides.
-_TILED = ("q", "k", "v", "out", "dout", "dq", "dk", "dv")
 
-Tensors = dict[str, Tensor | None]
 Allocate = Callable[[Tensor, Sequence[int]], Tensor]
 
 
 def run_aligned(
-    run: Callable[[Tensors], None],
-    tensors: Tensors,
-    outputs: Sequence[str],
+    run: Callable[[Operands], None],
+    tensors: Operands,
+    read: Sequence[str],
+    written: Sequence[str],
     allocate: Allocate,
 ) -> None:
-    """Calls `run` with each misaligned tensor replaced, then copies replaced outputs back."""
+    """Calls `run` with each named, misaligned tensor replaced, then copies written ones back."""
     replaced = dict(tensors)
     copies_back = []
-    for name in _TILED:
-        tensor = tensors.get(name)
-        if tensor is None or _is_aligned(tensor):
+    for name in (*read, *written):
+        tensor = tensors[name]
+        if _is_aligned(tensor):
             continue
         replaced[name] = padded = _aligned_like(tensor, allocate)
-        if name in outputs:
+        if name in written:
             copies_back.append((tensor, padded))
         else:
             padded.copy_(tensor)

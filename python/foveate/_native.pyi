@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
 from torch import Tensor
 
@@ -8,7 +8,7 @@ class LayoutError(NotImplementedError):
     """The back end would serve the problem with other strides or alignment. Nothing was written."""
 
 def run(
-    tensors: dict[str, Tensor | None],
+    tensors: dict[str, Tensor],
     options: Options,
     gpu: int,
     stream: int,
@@ -23,6 +23,17 @@ def run(
     `tensors` has the names of `foveate_problem`'s fields. `gpu` is a CUDA device index, or -1 for
     the CPU. `allocate(q, size)` gives that many bytes on q's device, if the plan needs any.
     """
+
+def mask_summary_words(shape: Sequence[int], /) -> int:
+    """How many int32 the summary of a mask of this shape takes."""
+
+def summarize_mask(mask: Tensor, summary: Tensor, gpu: int, stream: int, threads: int, /) -> None:
+    """Fills `summary`, which is contiguous and on the mask's device."""
+
+def merge(
+    tensors: Mapping[str, Tensor | Sequence[Tensor]], gpu: int, stream: int, threads: int, /
+) -> None:
+    """Runs a merge, backward if there is a `dout`. The names are `foveate_merge_problem`'s."""
 
 def system_report() -> str:
     """A JSON report of the devices, back ends, compiler and kernel cache. Loads the driver."""

@@ -1,78 +1,93 @@
-"""Both passes as registered PyTorch ops, for compilers, tensor subclasses and transforms."""
+"""Both passes as registered PyTorch ops, for compilers, tensor subclasses and transforms.
 
-from collections.abc import Callable, Sequence
+An op can't return None, so a result that wasn't asked for is an empty tensor.
+"""
+
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from foveate import _launch
-from foveate._options import Indices, Options
+from foveate import _launch, _schema
+from foveate._operands import LEARNED, Operands
+from foveate._options import Options
 
-# Both ops end with the fields of Indices, then those of Options.
-_SHARED_ARGUMENTS = (
-    "Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? seqlens_q, Tensor? seqlens_k, "
-    "float? scale, SymInt window_left, SymInt window_right, SymInt chunk, "
-    "bool causal, bool deterministic"
+TAIL = _schema.Tail(
+    (
+        *("cu_seqlens_q", "cu_seqlens_k", "seqlens_q", "seqlens_k", "dropout_state"),
+        *_schema.RULE_OPERANDS,
+    )
 )
-_FORWARD = "foveate::_attention_forward"
-_BACKWARD = "foveate::_attention_backward"
-
-torch.library.define(
-    _FORWARD,
-    f"(Tensor q, Tensor k, Tensor v, {_SHARED_ARGUMENTS}) -> (Tensor, Tensor)",
-    tags=(torch.Tag.pt2_compliant_tag,),
-)
-torch.library.define(
-    _BACKWARD,
-    "(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor dout, Tensor? dlse, "
-    f"{_SHARED_ARGUMENTS}) -> (Tensor, Tensor, Tensor)",
-    tags=(torch.Tag.pt2_compliant_tag,),
-)
-forward_op = torch.ops.foveate._attention_forward.default
-backward_op = torch.ops.foveate._attention_backward.default
 
 
-def _unpack(shared: Sequence[Any]) -> tuple[Indices, Options]:
-    count = len(Indices._fields)
-    return Indices(*shared[:count]), Options(*shared[count:])
+def forward(
+    inputs: Sequence[Tensor],
+    operands: Operands,
+    options: Options,
+    weights_lengths: Sequence[int] | None,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """`_launch.forward`, as an op."""
+    # The wrapper lets torch.func differentiate the op too.
+    op = _Forward.apply if torch._C._are_functorch_transforms_active() else forward_op
+    lengths = (None, None) if weights_lengths is None else (*weights_lengths, 0, 0)[:2]
+    out, lse, weights = op(*inputs, *lengths, *TAIL.flatten(operands, options))
+    return out, lse, None if weights_lengths is None else weights
 
 
-def _forward(q: Tensor, k: Tensor, v: Tensor, *shared: Any) -> tuple[Tensor, Tensor]:
-    lse = _launch.allocate_lse(q)
-    return _launch.forward(q, k, v, lse, *_unpack(shared)), lse
-
-
-def _backward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Tensor,
+def backward(
+    inputs: Sequence[Tensor],
+    results: Sequence[Tensor],
     dout: Tensor,
     dlse: Tensor | None,
-    *shared: Any,
+    operands: Operands,
+    options: Options,
+    wanted: Sequence[bool],
+) -> list[Tensor | None]:
+    """`_launch.backward`, as an op. Returns dq, dk and dv, then the learned operands' gradients."""
+    arguments = (*inputs, *results, dout, dlse, *wanted, *TAIL.flatten(operands, options))
+    dq, dk, dv, *learned = _Backward.apply(*arguments)  # type: ignore[no-untyped-call]
+    return [dq, dk, dv, *(x if want else None for x, want in zip(learned, wanted, strict=True))]
+
+
+def _forward(
+    q: Tensor, k: Tensor, v: Tensor, len_q: int | None, len_k: int, *tail: Any
 ) -> tuple[Tensor, ...]:
-    gradients = tuple(_launch.allocate(x, x.shape) for x in (q, k, v))
-    _launch.backward((q, k, v), out, lse, dout, dlse, gradients, *_unpack(shared))
-    return gradients
+    lengths = None if len_q is None else (len_q, len_k)
+    return _or_empty(q, _launch.forward((q, k, v), *TAIL.unflatten(tail), True, lengths))
 
 
-def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *shared: Any) -> tuple[Tensor, Tensor]:
-    # The dispatcher comes here if any one tensor is on the meta device.
-    names = ("k", "v", *Indices._fields)
-    for name, tensor in zip(names, (k, v, *_unpack(shared)[0]), strict=True):
-        if tensor is not None and tensor.device != q.device:
-            raise ValueError(
-                f"{name} is on {tensor.device}, but q is on {q.device}; "
-                "expected all tensors on one device"
-            )
-    out = q.new_empty(_launch.out_shape(q, v))
-    return out, q.new_empty(_launch.lse_shape(q), dtype=torch.float32)
+def _fake_forward(
+    q: Tensor, k: Tensor, v: Tensor, len_q: int | None, len_k: int, *tail: Any
+) -> tuple[Tensor, ...]:
+    operands, _ = TAIL.unflatten(tail)
+    _schema.check_one_device({"q": q, "k": k, "v": v, **operands})
+    return (
+        q.new_empty(_launch.out_shape(q, v)),
+        q.new_empty(_launch.lse_shape(q), dtype=torch.float32),
+        q.new_empty([0] if len_q is None else _launch.weights_shape(q, operands, (len_q, len_k))),
+    )
 
 
-def _fake_backward(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, ...]:
-    return tuple(x.new_empty(x.shape) for x in (q, k, v))
+def _backward(*arguments: Any) -> tuple[Tensor, ...]:
+    q, k, v, out, lse, dout, dlse, *rest = arguments
+    wanted, tail = rest[: len(LEARNED)], rest[len(LEARNED) :]
+    gradients = [_launch.allocate(x, x.shape) for x in (q, k, v)]
+    learned = _launch.backward(
+        gradients, (q, k, v), (out, lse), dout, dlse, *TAIL.unflatten(tail), wanted
+    )
+    return _or_empty(q, (*gradients, *learned))
+
+
+def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    q, k, v, _, _, _, _, *rest = arguments
+    operands, _ = TAIL.unflatten(rest[len(LEARNED) :])
+    learned = [operands[name] if want else None for name, want in zip(LEARNED, rest, strict=False)]
+    return _or_empty(q, [None if x is None else x.new_empty(x.shape) for x in (q, k, v, *learned)])
+
+
+def _or_empty(q: Tensor, results: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
+    return tuple(q.new_empty(0) if result is None else result for result in results)
 
 
 class _Forward(torch.autograd.Function):
@@ -85,24 +100,34 @@ class _Forward(torch.autograd.Function):
         return forward_op(*arguments)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-        q, k, v, *shared = inputs
-        indices, ctx.options = _unpack(shared)
-        ctx.save_for_backward(q, k, v, *output, *indices)
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        q, k, v, _, _, *tail = inputs
+        out, lse, weights = output
+        operands, ctx.options = TAIL.unflatten(tail)
+        ctx.names = tuple(operands)
+        ctx.save_for_backward(q, k, v, out, lse, *operands.values())
         ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(weights)
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
-        q, k, v, out, lse, *indices = ctx.saved_tensors
+    def backward(
+        ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: None
+    ) -> tuple[Tensor | None, ...]:
+        q, k, v, out, lse, *saved = ctx.saved_tensors
+        operands = dict(zip(ctx.names, saved, strict=True))
         if dout is None:
             dout = torch.zeros_like(out)
-        shared = (*indices, *ctx.options)
-        gradients = differentiable_backward(q, k, v, out, lse, dout, dlse, *shared)
-        return (*gradients, *(None for _ in shared))
+        needed = dict(zip(TAIL.names, ctx.needs_input_grad[5:], strict=False))
+        wanted = [needed[name] for name in LEARNED]
+        dq, dk, dv, *rest = backward(
+            (q, k, v), (out, lse), dout, dlse, operands, ctx.options, wanted
+        )
+        learned = dict(zip(LEARNED, rest, strict=True))
+        return (dq, dk, dv, None, None, *map(learned.get, TAIL.names), *(None for _ in ctx.options))
 
 
 class _Backward(torch.autograd.Function):
-    """The backward op. Differentiating it raises, where silence would give a wrong zero."""
+    """The backward op, in the same form."""
 
     generate_vmap_rule = True
 
@@ -116,19 +141,25 @@ class _Backward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> NoReturn:
-        raise NotImplementedError("Foveate has no second derivative of attention")
+        _schema.refuse_second_derivative()
 
 
-# The ops, wrapped so that torch.func can differentiate them too.
-differentiable_forward: Callable[..., tuple[Tensor, Tensor]] = _Forward.apply
-differentiable_backward: Callable[..., tuple[Tensor, ...]] = _Backward.apply
-
-for _name, _kernel, _fake, _derivative in (
-    (_FORWARD, _forward, _fake_forward, _Forward),
-    (_BACKWARD, _backward, _fake_backward, _Backward),
-):
-    torch.library.impl(_name, "CompositeExplicitAutograd", _kernel)
-    torch.library.register_fake(_name, _fake)
+forward_op = _schema.register(
+    "_attention_forward",
+    "(Tensor q, Tensor k, Tensor v, SymInt? weights_len_q, SymInt? weights_len_k, "
+    f"{TAIL.schema()}) -> (Tensor, Tensor, Tensor)",
+    _forward,
+    _fake_forward,
+)
+backward_op = _schema.register(
+    "_attention_backward",
+    "(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor dout, Tensor? dlse, "
+    f"bool want_dbias, bool want_dsinks, {TAIL.schema()}) "
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _backward,
+    _fake_backward,
+)
+for _op, _derivative in ((forward_op, _Forward), (backward_op, _Backward)):
     torch.library.register_autograd(
-        _name, _derivative.backward, setup_context=_derivative.setup_context
+        _op, _derivative.backward, setup_context=_derivative.setup_context
     )

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 UNBOUNDED = -1
+LARGEST_INT32 = (1 << 31) - 1
 _NO_CHUNKS = 0
+_AUTOMATIC = 0
 _DROPOUT_STEPS = 1 << 16
 _LARGEST_INTEGER = (1 << 63) - 1
 
@@ -22,15 +24,11 @@ class Options(NamedTuple):
     chunk: int
     causal: bool
     deterministic: bool
-
-
-class Indices(NamedTuple):
-    """Where the sequences of a batch lie."""
-
-    cu_seqlens_q: Tensor | None = None
-    cu_seqlens_k: Tensor | None = None
-    seqlens_q: Tensor | None = None
-    seqlens_k: Tensor | None = None
+    softcap: float
+    dropout: float  # a multiple of 2^-16
+    splits: int
+    batch_invariant: bool
+    rotary_interleaved: bool
 
 
 def make_options(
@@ -39,6 +37,11 @@ def make_options(
     chunk: int | None,
     causal: bool,
     deterministic: bool,
+    softcap: float | None = None,
+    dropout: float = 0.0,
+    splits: int | None = None,
+    batch_invariant: bool = False,
+    rotary_interleaved: bool = False,
 ) -> Options:
     left, right = (UNBOUNDED, UNBOUNDED) if window is None else window_bounds("window", window)
     return Options(
@@ -48,6 +51,11 @@ def make_options(
         _NO_CHUNKS if chunk is None else positive_integer("chunk", chunk),
         bool(causal),
         bool(deterministic),
+        0.0 if softcap is None else _real("softcap", softcap),
+        0.0 if dropout == 0 else dropout_rate("dropout", dropout),
+        _AUTOMATIC if splits is None else min(positive_integer("splits", splits), LARGEST_INT32),
+        bool(batch_invariant),
+        bool(rotary_interleaved),
     )
 
 
@@ -57,31 +65,30 @@ def window_bounds(name: str, window: Sequence[int | None]) -> tuple[int, int]:
     except (TypeError, ValueError):
         raise TypeError(f"{name} is {window!r}; expected a pair (left, right)") from None
     return (
-        UNBOUNDED if left is None else _integer(name, left),
-        UNBOUNDED if right is None else _integer(name, right),
+        UNBOUNDED if left is None else integer(name, left),
+        UNBOUNDED if right is None else integer(name, right),
     )
 
 
 def positive_integer(name: str, value: int) -> int:
-    value = _integer(name, value)
+    value = integer(name, value)
     if value < 1:
         raise ValueError(f"{name} is {value}; expected a positive integer or None")
     return value
 
 
 def check_length_hint(name: str, hint: object) -> None:
-    """The kernels find the true lengths themselves, so a hint's value is never read."""
+    """The kernels find the true lengths themselves, so they never read a hint's value."""
     if hint is not None and not isinstance(hint, (int, Tensor, Integral, torch.SymInt)):
         raise TypeError(f"{name} is {hint!r}; expected an integer, a tensor or None")
 
 
-def check_no_dropout(name: str, rate: float) -> None:
-    """Accepts only the rates that are 0 at dropout's 16-bit resolution."""
+def dropout_rate(name: str, rate: float) -> float:
+    """The rate that dropout realises: the nearest multiple of 2^-16 below 1."""
     rate = _real(name, rate)
     if not 0 <= rate < 1:
         raise ValueError(f"{name} is {rate}; expected a rate in [0, 1)")
-    if rate * _DROPOUT_STEPS >= 0.5:
-        unsupported(name)
+    return min(int(rate * _DROPOUT_STEPS + 0.5), _DROPOUT_STEPS - 1) / _DROPOUT_STEPS
 
 
 def unsupported(name: str) -> NoReturn:
@@ -105,7 +112,7 @@ def _real(name: str, value: object) -> float:
     return float(value)
 
 
-def _integer(name: str, value: object) -> int:
+def integer(name: str, value: object) -> int:
     if type(value) is not int:
         if isinstance(value, torch.SymInt):
             return cast(int, value)

@@ -1,6 +1,4 @@
-"""Sends a call straight to the library, or through the registered ops when PyTorch must see it.
-
-The dispatcher alone takes about as long as a small call, so plain eager calls go around it.
+"""Attention without a cache: straight to the library, or through the registered ops.
 
 A call's `sources` are (q, k, v), (q, kv) or (qkv,). The last two are stacked along the axis
 before the heads, and their gradients are written in place in the same form.
@@ -11,117 +9,128 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from foveate import _launch, _ops
-from foveate._options import Indices, Options
+from foveate import _eager, _launch, _operands, _ops
+from foveate._operands import LEARNED, Operands
+from foveate._options import Options
 
 _STACK_AXIS = -3
 _SOURCE_NAMES = {1: ("qkv",), 2: ("q", "kv"), 3: ("q", "k", "v")}
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def attend(
-    sources: Sequence[Tensor], indices: Indices, options: Options, want_lse: bool
-) -> tuple[Tensor, Tensor | None]:
-    """Returns the output, and the LSE at least if it is wanted."""
-    direct = not _is_intercepted() and _are_plain(sources) and _are_plain(indices, optional=True)
-    if not direct:
-        _require_tensors(sources, indices)
-    if torch._C._is_any_autocast_enabled():
-        sources = [_autocast(source) for source in sources]
+    sources: Sequence[Tensor],
+    operands: Operands,
+    options: Options,
+    want_lse: bool,
+    weights_lengths: Sequence[int] | None = None,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Returns the output, the LSE at least if it is wanted, and the weights if they have lengths.
 
-    results: tuple[Tensor, Tensor | None]
+    The weights are the softmax's own, with the sign bit set where dropout dropped one. Dropout
+    draws its state unless `operands` has a `dropout_state`.
+    """
+    tensors = (*sources, *operands.values()) if operands else sources
+    direct = _eager.is_direct(tensors)
     if not direct:
-        transformed = torch._C._are_functorch_transforms_active()
-        op = _ops.differentiable_forward if transformed else _ops.forward_op
-        results = op(*_split(sources), *indices, *options)
-    elif _needs_autograd(sources):
-        results = _Attention.apply(indices, options, *sources)  # type: ignore[no-untyped-call]
+        _operands.require_tensors(dict(zip(_SOURCE_NAMES[len(sources)], sources, strict=True)))
+        _operands.require_tensors(operands)
+    if torch._C._is_any_autocast_enabled():
+        sources = [_eager.autocast(source) for source in sources]
+    if operands or options.dropout:
+        operands = _prepared(operands, options, sources)
+
+    results: tuple[Tensor, Tensor | None, Tensor | None]
+    if not direct:
+        results = _ops.forward(_split(sources), operands, options, weights_lengths)
+    elif _eager.needs_autograd(tensors):
+        learned = map(operands.get, LEARNED)
+        results = _Attention.apply(operands, options, weights_lengths, *learned, *sources)  # type: ignore[no-untyped-call]
     else:
-        q, k, v = _split(sources)
-        lse = _launch.allocate_lse(q) if want_lse else None
-        results = _launch.forward(q, k, v, lse, indices, options), lse
+        results = _launch.forward(_split(sources), operands, options, want_lse, weights_lengths)
     return results
 
 
+def backward_into(
+    gradients: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    out: Tensor,
+    lse: Tensor,
+    dout: Tensor,
+    operands: Operands,
+    options: Options,
+) -> None:
+    """Fills the `gradients` of the `inputs` q, k and v, outside autograd."""
+    names = ("dq", "dk", "dv", "q", "k", "v", "out", "lse", "dout")
+    named = dict(zip(names, (*gradients, *inputs, out, lse, dout), strict=True)) | operands
+    _operands.require_tensors(named)
+    if options.dropout and "dropout_state" not in operands:
+        raise ValueError("dropout's state is missing; expected the one that forward used")
+    with torch.no_grad():
+        operands = _prepared(operands, options, inputs)
+        arguments = (inputs, (out, lse), dout, None, operands, options, [False for _ in LEARNED])
+        if _eager.is_direct(named.values()):
+            _launch.backward(gradients, *arguments)
+        else:
+            for gradient, result in zip(gradients, _ops.backward(*arguments), strict=False):
+                assert result is not None
+                gradient.copy_(result)
+
+
+def _prepared(operands: Operands, options: Options, sources: Sequence[Tensor]) -> Operands:
+    if "alibi_slopes" in operands:
+        _eager.refuse_derivatives({"alibi_slopes": operands["alibi_slopes"]}, "slopes get none")
+    if options.dropout and "dropout_state" not in operands:
+        operands = {**operands, "dropout_state": _operands.draw_dropout_state(sources[0].device)}
+    elif not options.dropout and "dropout_state" in operands:
+        operands = {name: x for name, x in operands.items() if name != "dropout_state"}
+    q, k, _ = _split(sources)
+    return _operands.translated(operands, q, k)
+
+
 class _Attention(torch.autograd.Function):
+    """Takes the learned operands a second time, since autograd doesn't look inside a dict."""
+
     @staticmethod
     def forward(
-        ctx: Any, indices: Indices, options: Options, *sources: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        q, k, v = _split(sources)
-        lse = _launch.allocate_lse(q)
-        out = _launch.forward(q, k, v, lse, indices, options)
-        ctx.options = options
-        ctx.save_for_backward(out, lse, *indices, *sources)
+        ctx: Any,
+        operands: Operands,
+        options: Options,
+        weights_lengths: Sequence[int] | None,
+        *tensors: Tensor,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        sources = tensors[len(LEARNED) :]
+        out, lse, weights = _launch.forward(
+            _split(sources), operands, options, True, weights_lengths
+        )
+        ctx.options, ctx.names = options, tuple(operands)
+        ctx.save_for_backward(out, lse, *operands.values(), *sources)
         ctx.set_materialize_grads(False)
-        return out, lse
+        if weights is not None:
+            ctx.mark_non_differentiable(weights)
+        return out, lse, weights
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(
+        ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: None
+    ) -> tuple[Tensor | None, ...]:
         out, lse, *saved = ctx.saved_tensors
-        count = len(Indices._fields)
-        indices, sources = Indices(*saved[:count]), saved[count:]
-        inputs = _split(sources)
+        operands, sources = dict(zip(ctx.names, saved, strict=False)), saved[len(ctx.names) :]
         if dout is None:
             dout = torch.zeros_like(out)
+        wanted = ctx.needs_input_grad[3 : 3 + len(LEARNED)]
+        arguments = (_split(sources), (out, lse), dout, dlse, operands, ctx.options, wanted)
 
         # Grad mode is on here only under create_graph, which needs a node in the graph.
-        if torch.is_grad_enabled() or _is_intercepted() or not _are_plain((dout, dlse), True):
-            arguments = (*inputs, out, lse, dout, dlse, *indices, *ctx.options)
-            gradients = _stack(_ops.differentiable_backward(*arguments), len(sources))
+        if torch.is_grad_enabled() or not _eager.is_direct(
+            [dout] if dlse is None else [dout, dlse]
+        ):
+            dq, dk, dv, *learned = _ops.backward(*arguments)
+            gradients = _stack((dq, dk, dv), len(sources))
         else:
             gradients = [_launch.allocate(source, source.shape) for source in sources]
-            _launch.backward(inputs, out, lse, dout, dlse, _split(gradients), indices, ctx.options)
-        return (None, None, *gradients)
-
-
-def _is_intercepted() -> bool:
-    """Whether a compiler, tracer, mode or transform is watching the calls that PyTorch makes."""
-    return (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-    )
-
-
-def _are_plain(tensors: Sequence[Tensor | None], optional: bool = False) -> bool:
-    """Whether each is an ordinary tensor, whose memory holds its values."""
-    for tensor in tensors:
-        if tensor is None:
-            if not optional:
-                return False
-        elif type(tensor) not in _PLAIN_TYPES or tensor.is_meta or tensor.is_neg():
-            return False
-    return True
-
-
-def _needs_autograd(sources: Sequence[Tensor]) -> bool:
-    if torch.is_grad_enabled():
-        for source in sources:
-            if source.requires_grad:
-                return True
-    # In forward mode autograd must see the call, to refuse a tangent that would else be lost.
-    return forward_ad._current_level >= 0
-
-
-def _require_tensors(sources: Sequence[object], indices: Indices) -> None:
-    given = list(zip(_SOURCE_NAMES[len(sources)], sources, strict=True))
-    given += [(name, x) for name, x in zip(Indices._fields, indices, strict=True) if x is not None]
-    for name, value in given:
-        if not isinstance(value, Tensor):
-            raise TypeError(f"{name} has type {type(value).__name__}; expected a torch.Tensor")
-
-
-def _autocast(tensor: Tensor) -> Tensor:
-    device = tensor.device.type
-    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
-    if eligible and device in ("cpu", "cuda") and torch.is_autocast_enabled(device):
-        return tensor.to(torch.get_autocast_dtype(device))
-    return tensor
+            learned = _launch.backward(_split(gradients), *arguments)
+        return (None, None, None, *learned, *gradients)
 
 
 def _split(sources: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -138,7 +147,7 @@ def _split(sources: Sequence[Tensor]) -> Sequence[Tensor]:
     return (*separate, *stacked.unbind(_STACK_AXIS))
 
 
-def _stack(parts: Sequence[Tensor], count: int) -> Sequence[Tensor]:
+def _stack(parts: Sequence[Any], count: int) -> Sequence[Tensor]:
     """Undoes `_split`, giving `count` tensors."""
     if count == 3:
         return parts

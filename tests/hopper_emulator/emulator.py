@@ -46,15 +46,14 @@ def _load_stand_ins():
 def _send_calls_to_gpu_0():
     import torch
 
-    from foveate import _native
+    from foveate import _launch
 
     # The stand-in lacks most of what CUDA's runtime needs, so PyTorch warns once and gives up.
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "CUDA initialization")
         if torch.cuda.is_available():
             raise ImportError("PyTorch took the emulator for a GPU")
-    run = _native.run
-    _native.run = lambda tensors, options, _gpu, *rest: run(tensors, options, 0, *rest)
+    _launch.place_of = lambda _name, _tensor: (0, 0, 0)
 
 
 library = _load_stand_ins()

@@ -7,6 +7,8 @@ import mmap
 
 import torch
 
+from planes import Plane
+
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
@@ -15,18 +17,23 @@ class Inputs:
     q: torch.Tensor
     k: torch.Tensor
     v: torch.Tensor
-    dout: torch.Tensor
+    dout: torch.Tensor | None  # None: there is no backward pass
     dlse: torch.Tensor | None
     indices: dict[str, torch.Tensor]  # keyword arguments of foveate.attention
+    rules: dict[str, torch.Tensor] = dataclasses.field(default_factory=dict)  # likewise
+    dropout_state: torch.Tensor | None = None
 
     def tensors(self):
         named = {"q": self.q, "k": self.k, "v": self.v, "dout": self.dout, "dlse": self.dlse}
-        return {name: x for name, x in named.items() if x is not None} | self.indices
+        return {name: x for name, x in named.items() if x is not None} | self.indices | self.rules
 
     def to(self, device):
-        dlse = None if self.dlse is None else self.dlse.to(device)
-        indices = {name: x.to(device) for name, x in self.indices.items()}
-        return Inputs(*(x.to(device) for x in (self.q, self.k, self.v, self.dout)), dlse, indices)
+        def moved(value):
+            if isinstance(value, dict):
+                return {name: x.to(device) for name, x in value.items()}
+            return None if value is None else value.to(device)
+
+        return Inputs(*(moved(value) for value in vars(self).values()))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +55,16 @@ class Case:
     window: tuple[int | None, int | None] | None = None
     chunk: int | None = None
     scale: float | None = None
+    softcap: float | None = None
+    alibi: str | None = None  # the slopes' axes: "h" or "bh"
+    sinks: bool = False
+    mask: Plane | None = None
+    summarized: bool = False  # the mask's summary is built beforehand
+    bias: Plane | None = None
+    frozen: bool = False  # the bias and the sinks need no gradient
+    dropout: float = 0.0
+    splits: int | None = None
+    weights: bool = False
     lse_gradient: bool = False
     seed: int = 0
 
@@ -56,7 +73,9 @@ class Case:
 
     def rules(self):
         """Keyword arguments of foveate.attention."""
-        return {name: getattr(self, name) for name in ("causal", "window", "chunk", "scale")}
+        rules = {name: getattr(self, name) for name in ("causal", "window", "chunk", "scale")}
+        extras = {name: getattr(self, name) for name in ("softcap", "dropout", "splits")}
+        return rules | {name: value for name, value in extras.items() if value}
 
     def __str__(self):
         changed = [
@@ -98,7 +117,19 @@ class Case:
         dlse = None
         if self.lse_gradient:
             dlse = random(padding_q, self.heads, 1, torch.float32)[..., 0].mT.contiguous()
-        return Inputs(q, k, v, dout, dlse, self.indices()).to(device)
+        inputs = Inputs(q, k, v, dout, dlse, self.indices(), self._rule_tensors(generator))
+        if self.dropout:
+            inputs.dropout_state = torch.randint(
+                -(1 << 63), (1 << 63) - 1, (2,), generator=generator
+            )
+        inputs = inputs.to(device)
+        inputs.rules = self.laid_out(inputs.rules)
+        return inputs
+
+    def laid_out(self, tensors):
+        """Gives the mask and the bias their layouts, which a move between devices loses."""
+        planes = {name: getattr(self, name) for name in ("mask", "bias") if name in tensors}
+        return tensors | {name: plane.laid_out(tensors[name]) for name, plane in planes.items()}
 
     def indices(self):
         vectors = {"seqlens_q": self.used_q, "seqlens_k": self.used_k}
@@ -110,6 +141,19 @@ class Case:
             for name, values in vectors.items()
             if values is not None
         }
+
+    def _rule_tensors(self, generator):
+        tensors = {}
+        if self.alibi:
+            shape = (len(self.spans_q), self.heads)[-len(self.alibi) :]
+            tensors["alibi_slopes"] = 0.1 * torch.rand(shape, generator=generator)
+        if self.sinks:  # from no share of a row's weight to most of it
+            tensors["sinks"] = torch.linspace(6, -2, self.heads)
+        if self.mask:
+            tensors["mask"] = self.mask.mask(self, generator)
+        if self.bias:
+            tensors["bias"] = self.bias.bias(self, generator)
+        return tensors
 
     def _offsets(self, spans):
         return list(itertools.accumulate(spans, initial=self.margins[0]))

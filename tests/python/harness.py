@@ -1,28 +1,58 @@
 """Runs a case through Foveate, and holds the results to the accuracy promise."""
 
+import contextlib
 import dataclasses
 import math
+from unittest import mock
 
 import torch
 
 import foveate
 import oracle
+from foveate import _operands
 
 # How many times plain PyTorch's error each result may have, beyond one unit of rounding.
-ERROR_FACTORS = {"out": 2, "lse": 2, "dq": 3, "dk": 3, "dv": 3}
+ERROR_FACTORS = {
+    "out": 2,
+    "lse": 2,
+    "weights": 2,
+    "dq": 3,
+    "dk": 3,
+    "dv": 3,
+    "dbias": 3,
+    "dsinks": 3,
+}
 
 
 def run(case, inputs, **options):
-    """Returns out, lse, dq, dk and dv by name. Never waits for a GPU."""
-    leaves = [x.detach().requires_grad_() for x in (inputs.q, inputs.k, inputs.v)]
-    out, lse = foveate.attention(
-        *leaves, **case.rules(), **inputs.indices, **options, return_lse=True
-    )
-    if inputs.dlse is None:
-        dq, dk, dv = torch.autograd.grad(out, leaves, inputs.dout)
-    else:
-        dq, dk, dv = torch.autograd.grad((out, lse), leaves, (inputs.dout, inputs.dlse))
-    return {"out": out.detach(), "lse": lse.detach(), "dq": dq, "dk": dk, "dv": dv}
+    """Returns out, lse, and the gradients and weights that the case has. Never waits for a GPU."""
+    tensors = {"q": inputs.q, "k": inputs.k, "v": inputs.v, **inputs.rules}
+    learned = ("q", "k", "v") if case.frozen else ("q", "k", "v", "bias", "sinks")
+    leaves = {name: tensors[name].detach().requires_grad_() for name in learned if name in tensors}
+    if case.summarized:
+        tensors["mask"] = foveate.summarize_mask(tensors["mask"])
+    if case.weights:
+        options |= {"max_seqlen_q": max(case.spans_q), "max_seqlen_k": max(case.spans_k)}
+    arguments = tensors | leaves | case.rules() | inputs.indices | options
+    with fixed_dropout_state(inputs.dropout_state):
+        out, lse, *weights = foveate.attention(
+            **arguments, return_lse=True, return_weights=case.weights
+        )
+
+    outputs, seeds = (out,), (inputs.dout,)
+    if inputs.dlse is not None:
+        outputs, seeds = (out, lse), (inputs.dout, inputs.dlse)
+    gradients = torch.autograd.grad(outputs, [*leaves.values()], seeds)
+    results = {"out": out.detach(), "lse": lse.detach()}
+    results |= {f"d{name}": x for name, x in zip(leaves, gradients, strict=True)}
+    return results | ({"weights": weights[0]} if case.weights else {})
+
+
+def fixed_dropout_state(state):
+    """Stands in for PyTorch's generators, which differ between devices."""
+    if state is None:
+        return contextlib.nullcontext()
+    return mock.patch.object(_operands, "draw_dropout_state", return_value=state)
 
 
 def check(case, device, inputs=None, **options):
@@ -54,8 +84,9 @@ class Expectation:
     def _fault(self, name, got):
         exact = self.exact[name]
         dtype = torch.float32 if name == "lse" else self.case.dtype
-        if (got.shape, got.dtype) != (exact.shape, dtype):
-            return f"{name} is {got.dtype} {tuple(got.shape)}, not {dtype} {tuple(exact.shape)}"
+        stored = self.inputs.rules[name[1:]].dtype if name in ("dbias", "dsinks") else dtype
+        if (got.shape, got.dtype) != (exact.shape, stored):
+            return f"{name} is {got.dtype} {tuple(got.shape)}, not {stored} {tuple(exact.shape)}"
         if got.numel() == 0:
             return None
 
@@ -85,12 +116,16 @@ class Expectation:
         )
 
     def _idle_rows(self, name):
-        """Padding, queries that see no key, and keys that no query sees."""
+        """Padding, queries that see no key, keys that no query sees, and hidden weights."""
         if name in ("dk", "dv"):
             unused_k, unused_v = ((self.exact[x] == 0).all(-1, keepdim=True) for x in ("dk", "dv"))
             return unused_k & unused_v
-        blind = self.exact["lse"].isneginf()
-        return blind if name == "lse" else blind.mT[..., None]
+        if name in ("out", "dq"):  # With a sink, such a query's LSE is finite.
+            blind, idle = ((self.exact[x] == 0).all(-1, keepdim=True) for x in ("out", name))
+            return blind & idle
+        if name == "weights":
+            return self.exact[name] == 0
+        return self.exact[name].isneginf()
 
     def _unit(self, name, size, dtype):
         """One unit of rounding at the size of the largest exact value.
@@ -120,7 +155,7 @@ def unit_of_rounding(size, dtype):
 
 def assert_same_bits(got, want, what):
     for name, tensor in got.items():
-        bits = torch.int32 if tensor.element_size() == 4 else torch.int16
+        bits = {1: torch.int8, 2: torch.int16, 4: torch.int32}[tensor.element_size()]
         assert tensor.shape == want[name].shape, f"{what}: {name} has another shape"
         differs = tensor.view(bits) != want[name].view(bits)
         assert not differs.any(), f"{what}: {name} has other bits; {_extent(differs)}"

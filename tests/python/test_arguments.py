@@ -95,17 +95,10 @@ def test_a_bad_argument_is_named(error, case, changes, message):
         call(case, "cpu", changes)
 
 
-@pytest.mark.parametrize(
-    "option",
-    [
-        *("softcap", "alibi_slopes", "sinks", "mask", "bias", "q_scale", "k_scale", "v_scale"),
-        *("dropout", "splits", "return_weights"),
-    ],
-)
+@pytest.mark.parametrize("option", ["q_scale", "k_scale", "v_scale"])
 def test_an_unsupported_option_is_named(option):
-    scalars = {"softcap": 30.0, "dropout": 0.1, "splits": 2, "return_weights": True}
     with pytest.raises(NotImplementedError, match=option):
-        call(DENSE, "cpu", {option: scalars.get(option, torch.ones(4))})
+        call(DENSE, "cpu", {option: torch.ones(2)})
 
 
 def test_equivalent_spellings_of_options():

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import foveate
 from cases import dense, packed
 from foveate import _native, _ops, flash_attn
-from foveate._options import Indices, make_options
+from foveate._options import make_options
 from harness import assert_same_bits, check, expect
 
 DENSE = dense(2, 9, 12, causal=True, window=(5, 0), scale=0.2)
@@ -52,11 +52,12 @@ def native_runs(monkeypatch):
 @pytest.mark.parametrize("case", [DENSE, PACKED], ids=["dense", "packed"])
 def test_the_ops_pass_opcheck(case):
     inputs = case.inputs()
-    shared = (*Indices(**inputs.indices), *make_options(**case.rules(), deterministic=True))
-    torch.library.opcheck(_ops.forward_op, (*leaves_of(inputs), *shared))
+    tail = _ops.TAIL.flatten(inputs.indices, make_options(**case.rules(), deterministic=True))
+    torch.library.opcheck(_ops.forward_op, (*leaves_of(inputs), None, None, *tail))
     tensors = (inputs.q, inputs.k, inputs.v)
-    saved = _ops.forward_op(*tensors, *shared)
-    torch.library.opcheck(_ops.backward_op, (*tensors, *saved, inputs.dout, inputs.dlse, *shared))
+    out, lse, _ = _ops.forward_op(*tensors, None, None, *tail)
+    seeds = (inputs.dout, inputs.dlse)
+    torch.library.opcheck(_ops.backward_op, (*tensors, out, lse, *seeds, False, False, *tail))
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -205,7 +206,7 @@ def test_plain_inference_skips_the_dispatcher_and_the_lse(inputs, want, native_r
     for mode in (torch.no_grad, torch.inference_mode):
         with mode():
             assert_same_bits({"out": attend(*leaves)}, want, mode.__name__)
-    assert [tensors["lse"] for tensors, *_ in native_runs] == [None, None]
+    assert ["lse" in tensors for tensors, *_ in native_runs] == [False, False]
 
 
 def test_pytorch_settings_reach_the_library(inputs, native_runs, monkeypatch):

@@ -10,11 +10,12 @@ from typing import Any
 
 from torch import Tensor
 
-from foveate import _options, _routing
-from foveate._options import UNBOUNDED, Indices, Options
+from foveate import _operands, _options, _routing
+from foveate._operands import Operands
+from foveate._options import UNBOUNDED, Options
 
 _NO_WINDOW = (UNBOUNDED, UNBOUNDED)
-_DENSE = Indices()
+_DENSE: Operands = {}
 
 
 def flash_attn_func(
@@ -149,10 +150,10 @@ def flash_attn_varlen_kvpacked_func(
 
 def _packed(
     cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: object, max_seqlen_k: object
-) -> Indices:
+) -> Operands:
     _options.check_length_hint("max_seqlen_q", max_seqlen_q)
     _options.check_length_hint("max_seqlen_k", max_seqlen_k)
-    return Indices(cu_seqlens_q, cu_seqlens_k)
+    return _operands.given(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
 
 
 def _translate(
@@ -164,8 +165,8 @@ def _translate(
     alibi_slopes: Tensor | None,
     deterministic: bool,
 ) -> Options:
-    if dropout_p != 0:
-        _options.check_no_dropout("dropout_p", dropout_p)
+    if dropout_p != 0 and _options.dropout_rate("dropout_p", dropout_p):
+        _options.unsupported("dropout_p")
     if softcap > 0:
         _options.unsupported("softcap")
     if alibi_slopes is not None:
@@ -178,9 +179,9 @@ def _translate(
 
 
 def _attend(
-    sources: Sequence[Tensor], indices: Indices, options: Options, return_attn_probs: bool
+    sources: Sequence[Tensor], indices: Operands, options: Options, return_attn_probs: bool
 ) -> Any:
-    out, lse = _routing.attend(sources, indices, options, return_attn_probs)
+    out, lse, _ = _routing.attend(sources, indices, options, return_attn_probs)
     if lse is None or not return_attn_probs:
         return out
     # FlashAttention marks a row without keys by +inf.

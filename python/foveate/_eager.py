@@ -1,0 +1,56 @@
+"""Decides whether a call may go straight to the library, or PyTorch must see it as an op.
+
+The dispatcher alone takes about as long as a small call, so plain eager calls go around it.
+"""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def is_direct(tensors: Iterable[object]) -> bool:
+    """Whether nothing watches PyTorch's calls, and each tensor's memory holds its values."""
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    ):
+        return False
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN_TYPES or tensor.is_meta or tensor.is_neg():  # type: ignore[attr-defined]
+            return False
+    return True
+
+
+def needs_autograd(tensors: Iterable[Tensor]) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor.requires_grad:
+                return True
+    # In forward mode autograd must see the call, to refuse a tangent that would else be lost.
+    return forward_ad._current_level >= 0
+
+
+def refuse_derivatives(named: dict[str, Tensor], reason: str) -> None:
+    for name, tensor in named.items():
+        if tensor.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                f"{name} requires a gradient, but {reason}; detach it, or use torch.no_grad()"
+            )
+        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+            raise NotImplementedError(f"{name} has a forward mode tangent, but {reason}")
+
+
+def autocast(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Casts to `dtype`, or else to autocast's own, if autocast is on and covers the tensor."""
+    device = tensor.device.type
+    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+    if eligible and device in ("cpu", "cuda") and torch.is_autocast_enabled(device):
+        return tensor.to(dtype or torch.get_autocast_dtype(device))
+    return tensor

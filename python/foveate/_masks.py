@@ -1,0 +1,61 @@
+"""A mask's summary, built once for many calls."""
+
+import torch
+from torch import Tensor
+
+from foveate import _eager, _launch, _native, _operands, _schema
+from foveate._operands import Operands
+
+
+class MaskSummary:
+    """A boolean mask with a record of its empty and full tiles. `summarize_mask` makes one."""
+
+    def __init__(self, mask: Tensor, summary: Tensor) -> None:
+        self._mask = mask
+        self._summary = summary
+        self._mask_version = _version_of(mask)
+
+
+def summarize_mask(mask: Tensor) -> MaskSummary:
+    """Does once the work that each call with this mask would repeat, in both passes.
+
+    Args:
+        mask: Any boolean mask that `attention` takes. It must not change afterwards.
+
+    Returns:
+        An object to pass as `mask`, on the same device. It refers to the mask.
+    """
+    _operands.require_tensors({"mask": mask})
+    plane = _operands.as_plane(mask)
+    return MaskSummary(mask, _summarize(plane) if _eager.is_direct([mask]) else summarize_op(plane))
+
+
+def operands_of(mask: Tensor | MaskSummary) -> Operands:
+    if not isinstance(mask, MaskSummary):
+        return {"mask": mask}
+    versions = (mask._mask_version, _version_of(mask._mask))
+    if None not in versions and versions[0] != versions[1]:
+        raise ValueError("mask was changed in place after summarize_mask; summarize it again")
+    return {"mask": mask._mask, "mask_summary": mask._summary}
+
+
+def _version_of(mask: Tensor) -> int | None:
+    """PyTorch's count of the tensor's changes, where it can be had."""
+    return None if torch.compiler.is_compiling() or mask.is_inference() else int(mask._version)
+
+
+def _summarize(mask: Tensor) -> Tensor:
+    summary = _launch.allocate(mask, (_native.mask_summary_words(mask.shape),), torch.int32)
+    _native.summarize_mask(mask, summary, *_launch.place_of("mask", mask))
+    return summary
+
+
+def _fake_summarize(mask: Tensor) -> Tensor:
+    # Only the library knows the size, so the compiler must specialise on the mask's shape.
+    words = _native.mask_summary_words([int(size) for size in mask.shape])
+    return mask.new_empty(words, dtype=torch.int32)
+
+
+summarize_op = _schema.register(
+    "_summarize_mask", "(Tensor mask) -> Tensor", _summarize, _fake_summarize
+)

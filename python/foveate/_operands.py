@@ -1,0 +1,122 @@
+"""A call's optional tensors, and their translation to the ranks and dtypes of the C API.
+
+They travel in a dict under the C API's names. Absent ones are left out, so they cost nothing.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Operands = dict[str, Tensor]
+
+LEARNED = ("bias", "sinks")  # those that get a gradient
+# The small tables that the library reads in fp32, and their ranks there.
+_TABLE_RANKS = {"alibi_slopes": 2, "sinks": 1, "k_scale": 2, "v_scale": 2}
+_PLANES = ("mask", "bias")
+_PLANE_RANK = 4
+
+
+def given(**named: Tensor | None) -> Operands:
+    return {name: tensor for name, tensor in named.items() if tensor is not None}
+
+
+def require_tensors(named: Mapping[str, object]) -> None:
+    for name, value in named.items():
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name} has type {type(value).__name__}; expected a torch.Tensor")
+
+
+def count_sequences(q: Tensor, cu_seqlens_q: Tensor | None) -> int:
+    """Accepts any shapes, so that a wrong one reaches the library, which explains it."""
+    if cu_seqlens_q is not None:
+        return max(cu_seqlens_q.numel() - 1, 0)
+    return q.size(0) if q.dim() > 0 else 0
+
+
+def draw_dropout_state(device: torch.device) -> Tensor:
+    """A seed and an offset. As PyTorch draws them, they follow its seed, graphs and checkpoints."""
+    return torch.randint((1 << 63) - 1, (2,), dtype=torch.int64, device=device)
+
+
+def translated(operands: Operands, q: Tensor, k: Tensor) -> Operands:
+    changed = {}
+    for name, tensor in operands.items():
+        if name in _TABLE_RANKS:
+            table = _with_rank(tensor, _TABLE_RANKS[name])
+            changed[name] = table.float() if table.is_floating_point() else table
+        elif name in _PLANES:
+            _check_expanded_axes(name, tensor, q, k, operands)
+            changed[name] = as_plane(tensor)
+    return {**operands, **changed} if changed else operands
+
+
+def as_plane(tensor: Tensor) -> Tensor:
+    """A view of a mask or bias with four axes, of which the expanded ones have size 1."""
+    tensor = _with_rank(tensor, _PLANE_RANK)
+    if not _expanded_axes(tensor):
+        return tensor
+    narrowed: Tensor = _Narrow.apply(tensor) if tensor.requires_grad else _narrow(tensor)  # type: ignore[no-untyped-call]
+    return narrowed
+
+
+class _Narrow(torch.autograd.Function):
+    """Narrows expanded axes. PyTorch's own derivative of that would fill the whole shape.
+
+    Elements that share memory get equal shares of their summed gradient, as with `as_strided`.
+    """
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(tensor: Tensor) -> Tensor:
+        return _narrow(tensor)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
+        ctx.shape = inputs[0].shape
+        ctx.copies = inputs[0].numel() // max(output.numel(), 1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        share: Tensor = gradient / ctx.copies
+        return share.expand(ctx.shape)
+
+
+def _with_rank(tensor: Tensor, rank: int) -> Tensor:
+    return tensor if tensor.dim() >= rank else tensor[(None,) * (rank - tensor.dim())]
+
+
+def _expanded_axes(tensor: Tensor) -> list[int]:
+    """Counted from the end, as broadcasting does."""
+    axes = range(-tensor.dim(), 0)
+    return [axis for axis in axes if tensor.stride(axis) == 0 and tensor.size(axis) > 1]
+
+
+def _narrow(tensor: Tensor) -> Tensor:
+    for axis in _expanded_axes(tensor):
+        tensor = tensor.narrow(axis, 0, 1)
+    return tensor
+
+
+def _check_expanded_axes(
+    name: str, tensor: Tensor, q: Tensor, k: Tensor, operands: Operands
+) -> None:
+    """The library checks the other axes, but never sees the sizes of these."""
+    axes = _expanded_axes(tensor)
+    if not axes or tensor.dim() > _PLANE_RANK or min(q.dim(), k.dim()) < 3:
+        return
+    offsets = operands.get("cu_seqlens_q")
+    sizes = {-4: [count_sequences(q, offsets)], -3: [q.size(-2), k.size(-2)]}
+    # Where the lengths are data, the axis need only hold the longest.
+    if offsets is None and "seqlens_q" not in operands:
+        sizes[-2] = [q.size(-3)]
+    if offsets is None and "seqlens_k" not in operands and "cache_seqlens" not in operands:
+        sizes[-1] = [k.size(-3)]
+    for axis in axes:
+        if axis in sizes and tensor.size(axis) not in sizes[axis]:
+            expected = " or ".join(str(size) for size in (*sizes[axis], 1))
+            raise ValueError(
+                f"{name} has shape {tuple(tensor.shape)}; expected {expected} on axis {axis}"
+            )

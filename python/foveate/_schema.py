@@ -1,0 +1,64 @@
+"""What the registered ops share: their trailing arguments, and how they are registered."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from foveate._operands import Operands
+from foveate._options import Options
+
+_OPTIONS = (
+    "float? scale, SymInt window_left, SymInt window_right, SymInt chunk, bool causal, "
+    "bool deterministic, float softcap, float dropout, SymInt splits, bool batch_invariant, "
+    "bool rotary_interleaved"
+)
+RULE_OPERANDS = ("alibi_slopes", "bias", "mask", "mask_summary", "sinks")
+
+
+@dataclasses.dataclass(frozen=True)
+class Tail:
+    """An op's last arguments: each operand that it may take, then the fields of Options."""
+
+    names: tuple[str, ...]
+
+    def schema(self) -> str:
+        return ", ".join([*(f"Tensor? {name}" for name in self.names), _OPTIONS])
+
+    def flatten(self, operands: Operands, options: Options) -> tuple[Any, ...]:
+        for name in operands:
+            if name not in self.names:
+                raise ValueError(f"{name} is given, but has no meaning in this call")
+        return (*(operands.get(name) for name in self.names), *options)
+
+    def unflatten(self, arguments: Sequence[Any]) -> tuple[Operands, Options]:
+        named = zip(self.names, arguments, strict=False)
+        operands = {name: tensor for name, tensor in named if tensor is not None}
+        return operands, Options(*arguments[len(self.names) :])
+
+
+def register(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Defines an op in Foveate's namespace, and returns it."""
+    qualified = f"foveate::{name}"
+    torch.library.define(qualified, schema, tags=(torch.Tag.pt2_compliant_tag,))
+    torch.library.impl(qualified, "CompositeExplicitAutograd", kernel)
+    torch.library.register_fake(qualified, fake)
+    return getattr(torch.ops.foveate, name).default
+
+
+def refuse_second_derivative(*_: object) -> NoReturn:
+    """The derivative of a backward op. Silence would give a wrong zero."""
+    raise NotImplementedError("Foveate has no second derivative of attention")
+
+
+def check_one_device(named: Mapping[str, Tensor]) -> None:
+    """For fake kernels, to which the dispatcher comes if any one tensor is on the meta device."""
+    (first_name, first), *others = named.items()
+    for name, tensor in others:
+        if tensor.device != first.device:
+            raise ValueError(
+                f"{name} is on {tensor.device}, but {first_name} is on {first.device}; "
+                "expected all tensors on one device"
+            )
