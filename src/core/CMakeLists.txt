@@ -7,6 +7,7 @@ target_sources(foveate_host PRIVATE
   index_data.cpp
   json.cpp
   mask_summary.cpp
+  merge.cpp
   plan_cache.cpp
   planner.cpp
   problem.cpp

@@ -6,6 +6,7 @@
 #include "core/description.hpp"
 #include "core/error.hpp"
 #include "core/mask_summary.hpp"
+#include "core/merge.hpp"
 #include "core/plan_cache.hpp"
 #include "core/system_report.hpp"
 #include "cpu/limits.hpp"
@@ -118,12 +119,12 @@ foveate_status foveate_mask_summarize(const foveate_tensor* mask, foveate_device
   });
 }
 
-foveate_status foveate_merge_problem_init(foveate_merge_problem*, size_t) {
-  return report(FOVEATE_UNSUPPORTED, "no back end merges");
+foveate_status foveate_merge_problem_init(foveate_merge_problem* problem, size_t struct_size) {
+  return guarded([&] { foveate::init_problem(problem, struct_size); });
 }
 
-foveate_status foveate_merge(const foveate_merge_problem*, void*) {
-  return report(FOVEATE_UNSUPPORTED, "no back end merges");
+foveate_status foveate_merge(const foveate_merge_problem* problem, void* stream) {
+  return guarded([&] { foveate::merge(problem, stream); });
 }
 
 void foveate_plan_cache_clear() {

@@ -122,6 +122,17 @@ void init_problem(foveate_problem* problem, std::size_t struct_size) {
   write_struct(problem, struct_size, kDefaultProblem);
 }
 
+void init_problem(foveate_merge_problem* problem, std::size_t struct_size) {
+  require_pointer(problem, "problem");
+  check_struct_size("problem", struct_size, sizeof(foveate_merge_problem));
+  write_struct(problem, struct_size, foveate_merge_problem{});
+}
+
+void check_readable(const foveate_merge_problem* problem) {
+  require_pointer(problem, "problem");
+  check_readable("problem", *problem, sizeof(foveate_merge_problem));
+}
+
 void init_tensor(foveate_tensor* tensor, std::size_t struct_size, void* data, foveate_dtype dtype,
                  std::int32_t rank, const std::int64_t* shape) {
   require_pointer(tensor, "tensor");

@@ -73,12 +73,14 @@ class Description : public Options {
 };
 
 void init_problem(foveate_problem* problem, std::size_t struct_size);
+void init_problem(foveate_merge_problem* problem, std::size_t struct_size);
 void init_tensor(foveate_tensor* tensor, std::size_t struct_size, void* data, foveate_dtype dtype,
                  std::int32_t rank, const std::int64_t* shape);
 
 // These check only that the structs can be read. The problem's pointers are left in `buffers`.
 Description describe(const foveate_problem* problem, Buffers& buffers);
 TensorDescription describe(const char* name, const foveate_tensor& tensor);
+void check_readable(const foveate_merge_problem* problem);
 
 // Names the first field in which two unequal descriptions differ, with both values.
 std::string first_difference(const Description& given, const Description& planned);

@@ -13,10 +13,7 @@ namespace {
 Problem problem_of(const foveate_tensor* mask) {
   require_pointer(mask, "mask");
   const TensorDescription tensor = describe("mask", *mask);
-  if (tensor.dtype != FOVEATE_BOOL) {
-    fail(FOVEATE_INVALID_DTYPE, "mask has dtype ", dtype_text(tensor.dtype),
-         ", but it must be bool");
-  }
+  check_dtype("mask", tensor.dtype, FOVEATE_BOOL);
   Problem problem;
   const Layout layout = ShapeMatcher({}).match("mask", spec_of(Operand::kMask).axes, tensor);
   check_strides("mask", tensor, false);

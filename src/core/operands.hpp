@@ -104,9 +104,6 @@ struct OperandSpec {
   constexpr Use use(foveate_direction direction) const {
     return direction == FOVEATE_FORWARD ? forward : backward;
   }
-  constexpr bool required(foveate_direction direction) const {
-    return use(direction) == Use::kReads || use(direction) == Use::kWrites;
-  }
   constexpr bool written(foveate_direction direction, OperandSet present) const {
     if (operand == Operand::kK || operand == Operand::kV) return present.has(Operand::kKNew);
     return use(direction) == Use::kWrites || use(direction) == Use::kWritesIfGiven;

@@ -65,15 +65,8 @@ void check_rule_options(const Description& given) {
 }
 
 void check_presence(const Description& given) {
-  const char* pass = given.direction == FOVEATE_FORWARD ? "forward" : "backward";
   for (const OperandSpec& spec : kOperandSpecs) {
-    if (!given.has(spec.operand) && spec.required(given.direction)) {
-      fail(FOVEATE_INVALID_ARGUMENT, spec.name, " is missing, but the ", pass, " pass needs it");
-    }
-    if (given.has(spec.operand) && spec.use(given.direction) == Use::kUnused) {
-      fail(FOVEATE_INVALID_ARGUMENT, spec.name, " is given, but the ", pass,
-           " pass has no use for it");
-    }
+    check_use(spec.name, given.has(spec.operand), spec.use(given.direction), given.direction);
   }
   if (given.has(Operand::kCacheSeqlens)) return;
   if (!given.has(Operand::kV)) {
@@ -132,15 +125,11 @@ void check_combinations(const Description& given) {
   }
 }
 
-void check_dtype(const Description& given, const OperandSpec& spec) {
+void check_typing(const Description& given, const OperandSpec& spec) {
   const foveate_dtype dtype = given.tensor(spec.operand).dtype;
-  const auto expect = [&](foveate_dtype expected, const auto&... reason) {
-    if (dtype == expected) return;
-    fail(FOVEATE_INVALID_DTYPE, spec.name, " has dtype ", dtype_text(dtype), ", but it must be ",
-         dtype_text(expected), reason...);
-  };
+  const auto expect = [&](foveate_dtype expected) { check_dtype(spec.name, dtype, expected); };
   const auto match = [&](Operand other, const char* alternative = "") {
-    expect(given.tensor(other).dtype, " to match ", name_of(other), alternative);
+    check_dtype(spec.name, dtype, given.tensor(other).dtype, name_of(other), alternative);
   };
   switch (spec.typing) {
     case Typing::kLikeQ:
@@ -174,7 +163,7 @@ void read_tensors(const Description& given, Problem& problem) {
   ShapeMatcher shapes(given.present);
   given.present.for_each([&](Operand operand) {
     const OperandSpec& spec = spec_of(operand);
-    check_dtype(given, spec);
+    check_typing(given, spec);
     problem.layouts[operand] = shapes.match(spec.name, spec.axes, given.tensor(operand));
     check_strides(spec.name, given.tensor(operand), spec.written(given.direction, given.present));
   });
@@ -260,6 +249,23 @@ void check_device(foveate_device_type type, int index, int threads) {
   check_range("device_index", index, 0, kNoLimit, "at least 0");
   if (type == FOVEATE_DEVICE_CPU) check_range("device_index", index, 0, 0, "0 on the CPU");
   check_threads(threads);
+}
+
+void check_use(const char* name, bool given, Use use, foveate_direction direction) {
+  const char* pass = direction == FOVEATE_FORWARD ? "forward" : "backward";
+  if (!given && (use == Use::kReads || use == Use::kWrites)) {
+    fail(FOVEATE_INVALID_ARGUMENT, name, " is missing, but the ", pass, " pass needs it");
+  }
+  if (given && use == Use::kUnused) {
+    fail(FOVEATE_INVALID_ARGUMENT, name, " is given, but the ", pass, " pass has no use for it");
+  }
+}
+
+void check_dtype(const char* name, foveate_dtype dtype, foveate_dtype expected, const char* source,
+                 const char* alternative) {
+  if (dtype == expected) return;
+  fail(FOVEATE_INVALID_DTYPE, name, " has dtype ", dtype_text(dtype), ", but it must be ",
+       dtype_text(expected), source == nullptr ? "" : concat(" to match ", source), alternative);
 }
 
 void check_floating(const char* name, foveate_dtype dtype) {

@@ -30,6 +30,7 @@ target_sources(foveate_host PRIVATE
   kernel.cpp
   kernel_cache.cpp
   mask_summarizer.cpp
+  merge.cpp
   nvrtc.cpp
   nvrtc_search.cpp
   sha256.cpp

@@ -76,7 +76,7 @@ TEST(StructSize, ANewerProgramMayNotUseLaterFields) {
   ASSERT_EQ(foveate_tensor_init(&tensor.known, sizeof tensor, nullptr, 1, 1, &size), FOVEATE_OK);
   ASSERT_EQ(foveate_problem_init(&problem.known, sizeof problem), FOVEATE_OK);
   problem.known.k = &tensor.known;
-  PerOperand<void*> data;
+  Buffers data;
   const auto read = [&] { describe(&problem.known, data); };
   EXPECT_NO_THROW(read());
   tensor.added = 1;

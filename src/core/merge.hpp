@@ -1,0 +1,20 @@
+// The public merge: its validation, and the form in which each device gets it.
+#pragma once
+
+#include <vector>
+
+#include "foveate/foveate.h"
+#include "rules/merge.hpp"
+
+namespace foveate {
+
+struct Merge {
+  rules::MergeShape shape{};
+  std::vector<rules::Part> parts;
+  rules::Part result;                  // or its gradient, in the backward pass
+  std::vector<rules::Part> gradients;  // one a part in the backward pass, otherwise none
+};
+
+void merge(const foveate_merge_problem* problem, void* stream);
+
+}  // namespace foveate

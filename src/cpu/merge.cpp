@@ -1,0 +1,45 @@
+#include "cpu/merge.hpp"
+
+#include <cmath>
+#include <limits>
+
+#include "cpu/chores.hpp"
+#include "cpu/scalars.hpp"
+
+namespace foveate::cpu {
+namespace {
+
+struct OneThread {
+  static constexpr int kSize = 1;
+  static constexpr int kBatch = 64;
+
+  static int rank() { return 0; }
+  static float sum(float x) { return x; }
+  static float infinity() { return std::numeric_limits<float>::infinity(); }
+  static float exp(float x) { return std::exp(x); }
+  static float log(float x) { return std::log(x); }
+  static float load(rules::Format format, const char* at) { return load_number(format, at); }
+  static void store(rules::Format format, char* at, float x) { store_number(format, at, x); }
+};
+
+}  // namespace
+
+void merge(const Merge& job, int threads) {
+  constexpr i64 kRowsATask = 32;
+  const auto count = static_cast<int>(job.parts.size());
+  const i64 rows = job.shape.head_rows();
+  const auto merge_rows = [&](i64 task) {
+    for (i64 index = task * kRowsATask; index < lesser((task + 1) * kRowsATask, rows); ++index) {
+      const rules::MergedRow<OneThread> row(job.shape, job.parts.data(), count, index);
+      if (job.gradients.empty()) {
+        row.write(job.result);
+      } else {
+        row.write_gradients(job.result, job.gradients.data(), {0, count});
+      }
+    }
+  };
+  run_team(threads_for_chore(threads, static_cast<double>(rows) * job.shape.dim * count),
+           [&](Worker& worker) { worker.share(ceil_div(rows, kRowsATask), merge_rows); });
+}
+
+}  // namespace foveate::cpu

@@ -1,0 +1,11 @@
+// The public merge on the CPU.
+#pragma once
+
+#include "core/merge.hpp"
+
+namespace foveate::cpu {
+
+// `threads` is as in a problem.
+void merge(const Merge& job, int threads);
+
+}  // namespace foveate::cpu
