@@ -1,110 +1,288 @@
-"""The FlashAttention functions: signatures, results, and the translation of options."""
+"""FlashAttention's training functions and private passes, in each release's form.
 
-import inspect
+A GPU compiles kernels for each set of rules, so the tests that run on one share very few sets.
+"""
+
+import dataclasses
+import itertools
 import math
 
 import pytest
 import torch
 
-from cases import dense, packed
+import flash_contract as contract
+from flash_contract import DIM, HEADS, KV_HEADS, assert_accurate, integers, normal
 from foveate import _native, flash_attn
-from harness import assert_all, assert_same_bits, expect
+from foveate.flash_attn import flash_attn_interface as current
+from foveate.flash_attn import v3
+from foveate.flash_attn.v2_5 import flash_attn_interface as old
 
-TAIL = (
-    "dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0, "
-    "alibi_slopes=None, deterministic=False, return_attn_probs=False"
-)
-OFFSETS = "cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k"
-SIGNATURES = {
-    "flash_attn_func": f"q, k, v, {TAIL}",
-    "flash_attn_qkvpacked_func": f"qkv, {TAIL}",
-    "flash_attn_kvpacked_func": f"q, kv, {TAIL}",
-    "flash_attn_varlen_func": f"q, k, v, {OFFSETS}, {TAIL}, block_table=None",
-    "flash_attn_varlen_qkvpacked_func": f"qkv, cu_seqlens, max_seqlen, {TAIL}",
-    "flash_attn_varlen_kvpacked_func": f"q, kv, {OFFSETS}, {TAIL}",
-}
+TRAINING = [name for name in flash_attn.__all__ if "kvcache" not in name]
+RELEASES = pytest.mark.parametrize("api", [current, old], ids=["2.8.3", "2.5.7"])
+PACKING = pytest.mark.parametrize("varlen", [False, True], ids=["dense", "varlen"])
+LOCAL = {"softmax_scale": 0.1, "causal": True, "window_size": (50, 9)}
+RATE = 0.25  # exact at dropout's resolution
 
 
-def case_for(name, **fields):
-    """Has rows without keys, except where queries and keys must be alike."""
-    if "qkvpacked" in name:
-        spans = (70, 0, 131)
-        case = packed(spans, spans) if "varlen" in name else dense(2, 131, 131)
-        return case.but(kv_heads=case.heads, **fields)
-    case = packed((70, 0, 131), (140, 4, 90)) if "varlen" in name else dense(2, 131, 90)
-    return case.but(**fields)
+@dataclasses.dataclass
+class Batch:
+    """Has rows without keys under a causal mask, unless queries and keys must be alike."""
+
+    device: str
+    varlen: bool
+    alike: bool = False
+    dim: int = DIM
+
+    def __post_init__(self):
+        self.lengths_q = (70, 0, 131) if self.varlen else (131, 131)
+        self.lengths_k = (140, 4, 90) if self.varlen else (90, 90)
+        self.lengths_k = self.lengths_q if self.alike else self.lengths_k
+        kv_heads = HEADS if self.alike else KV_HEADS
+        self.q, self.dout = (self._random(self.lengths_q, HEADS, seed) for seed in (1, 2))
+        self.k, self.v = (self._random(self.lengths_k, kv_heads, seed) for seed in (3, 4))
+        self.slopes = 0.02 * torch.arange(len(self.lengths_q) * HEADS).view(-1, HEADS)
+        self.slopes = self.slopes.to(self.device)
+        self.offsets = []
+        if self.varlen:
+            sides = self.lengths_q, self.lengths_k
+            starts = (integers(self.device, [0, *itertools.accumulate(x)]) for x in sides)
+            self.offsets = [*starts, *map(max, sides)]
+
+    def _random(self, lengths, heads, seed):
+        rows = (sum(lengths),) if self.varlen else (len(lengths), lengths[0])
+        return normal(self.device, *rows, heads, self.dim, seed=seed)
+
+    def arguments(self, name):
+        """A function's leaf tensors, and what follows them."""
+        tensors, offsets = [self.q, self.k, self.v], self.offsets
+        if "qkvpacked" in name:
+            tensors, offsets = [torch.stack(tensors, -3)], offsets[::2]
+        elif "kvpacked" in name:
+            tensors = [self.q, torch.stack(tensors[1:], -3)]
+        return [x.detach().requires_grad_() for x in tensors], offsets
+
+    def gradients(self, out, leaves, **options):
+        parts = []
+        for gradient in torch.autograd.grad(out, leaves, self.dout, **options):
+            assert gradient.is_contiguous()
+            parts += gradient.unbind(-3) if gradient.dim() > out.dim() else [gradient]
+        return dict(zip(("dq", "dk", "dv"), parts, strict=True))
+
+    def contract(self, api, s_dmask=None, alibi_slopes=None, **rules):
+        """Evaluates the batch in a dtype, dropping what `s_dmask` says was dropped."""
+
+        def evaluate(dtype):
+            leaves = [x.detach().to(dtype).requires_grad_() for x in (self.q, self.k, self.v)]
+            sides = zip(leaves, (self.lengths_q, self.lengths_k, self.lengths_k), strict=True)
+            parts = [x.flatten(0, -3).split(lengths) for x, lengths in sides]
+            results = []
+            for index, (q, k, v) in enumerate(zip(*parts, strict=True)):
+                own = {"alibi_slopes": None if alibi_slopes is None else alibi_slopes[index]}
+                if s_dmask is not None:
+                    kept = ~s_dmask[index, :, : len(q), : len(k)].signbit()
+                    own["survivors"] = kept.double() / (1 - RATE)
+                results.append(contract.attend(q, k, v, **rules, **own))
+            outs, lses, scores = zip(*results, strict=True)
+            out = torch.cat(outs).view(self.dout.shape)
+            gradients = torch.autograd.grad(out, leaves, self.dout.to(dtype))
+            sums = (out.detach() * self.dout).flatten(0, -3).sum(-1).split(self.lengths_q)
+            return {
+                "out": out.detach(),
+                "lse": self._statistics(api, lses, math.inf),
+                "softmax_d": self._statistics(api, [x.mT for x in sums], 0),
+                "s_dmask": self._unnormalised(scores),
+                **dict(zip(("dq", "dk", "dv"), gradients, strict=True)),
+            }
+
+        return evaluate
+
+    def _statistics(self, api, rows, fill):
+        rows = rows if api is v3 else [contract.with_positive_infinity(x) for x in rows]
+        if self.varlen and api is not old:
+            return torch.cat(rows, dim=1)
+        return torch.nn.utils.rnn.pad_sequence([x.mT for x in rows], True, fill).mT
+
+    def _unnormalised(self, scores):
+        sizes = (128 * math.ceil(max(x) / 128) for x in (self.lengths_q, self.lengths_k))
+        planes = scores[0].new_zeros(len(scores), HEADS, *sizes)
+        for plane, x in zip(planes, scores, strict=True):
+            if x.numel():
+                plane[:, : x.size(1), : x.size(2)] = (x - x.amax(-1, True)).exp().nan_to_num()
+        return planes
 
 
-def arguments_for(name, inputs):
-    """The function's leaf tensors, and what follows them."""
-    tensors = [inputs.q, inputs.k, inputs.v]
-    offsets = [*inputs.indices.values(), 131, 140] if inputs.indices else []
-    if "qkvpacked" in name:
-        tensors, offsets = [torch.stack(tensors, -3)], offsets[::2]
-    elif "kvpacked" in name:
-        tensors = [inputs.q, torch.stack(tensors[1:], -3)]
-    return [x.detach().requires_grad_() for x in tensors], offsets
+def batch_for(name, device="cpu", **fields):
+    return Batch(device, "varlen" in name, "qkvpacked" in name, **fields)
 
 
-def call(name, **options):
-    leaves, offsets = arguments_for(name, case_for(name).inputs())
-    return getattr(flash_attn, name)(*leaves, *offsets, **options)
+def all_rules(api, batch):
+    """In the order of the release's parameters."""
+    return LOCAL | ({"softcap": 3.0} if api is current else {}) | {"alibi_slopes": batch.slopes}
 
 
-@pytest.mark.parametrize("name", SIGNATURES)
-def test_signature(name):
-    parameters = inspect.signature(getattr(flash_attn, name)).parameters.values()
-    plain = [str(p.replace(annotation=inspect.Parameter.empty)) for p in parameters]
-    assert ", ".join(plain) == SIGNATURES[name]
-    assert all(p.kind == p.POSITIONAL_OR_KEYWORD for p in parameters)
+def private_passes(api, varlen):
+    prefix = "_flash_attn_varlen_" if varlen else "_flash_attn_"
+    return getattr(api, prefix + "forward"), getattr(api, prefix + "backward")
 
 
-@pytest.mark.parametrize(("dim", "create_graph"), [(64, False), (59, False), (64, True)])
-@pytest.mark.parametrize("name", SIGNATURES)
+@pytest.mark.parametrize(("dim", "create_graph"), [(DIM, False), (59, False), (DIM, True)])
+@pytest.mark.parametrize("name", TRAINING)
 def test_results_and_gradients(device, name, dim, create_graph):
-    case = case_for(name, dim=dim, scale=0.1, causal=True, window=(50, 9))
-    inputs = case.inputs(device)
-    leaves, offsets = arguments_for(name, inputs)
-    tail = (0.0, 0.1, True, (50, 9), 0.0, None, False, True)
-    out, lse, probabilities = getattr(flash_attn, name)(*leaves, *offsets, *tail)
-    assert (probabilities.shape, probabilities.dtype) == ((0,), case.dtype)
-
-    gradients = []
-    for gradient in torch.autograd.grad(out, leaves, inputs.dout, create_graph=create_graph):
-        assert gradient.is_contiguous()
-        gradients += gradient.unbind(-3) if gradient.dim() > out.dim() else [gradient]
-    expectation = expect(case, inputs)
-    blind = expectation.exact["lse"].isneginf()
-    assert blind.any() or "qkvpacked" in name
-    assert_all(lse.isposinf() == blind, "an LSE of +inf in just the rows without keys")
-    results = {"out": out, "lse": lse.masked_fill(blind, -math.inf)}
-    expectation.assert_met_by(results | dict(zip(("dq", "dk", "dv"), gradients, strict=True)))
+    batch = batch_for(name, device, dim=dim)
+    leaves, offsets = batch.arguments(name)
+    out, lse, s_dmask = getattr(current, name)(*leaves, *offsets, **LOCAL, return_attn_probs=True)
+    assert (s_dmask.shape, s_dmask.dtype, lse.dtype) == ((0,), out.dtype, torch.float32)
+    assert lse.isposinf().any() or batch.alike
+    gradients = batch.gradients(out, leaves, create_graph=create_graph)
+    assert_accurate({"out": out, "lse": lse} | gradients, batch.contract(current, **LOCAL))
 
 
-@pytest.mark.parametrize("name", SIGNATURES)
-def test_options_that_mean_off(name):
-    leaves, offsets = arguments_for(name, case_for(name).inputs())
-    with torch.no_grad():
-        want = {"out": getattr(flash_attn, name)(*leaves, *offsets)}
-    expect(case_for(name), case_for(name).inputs()).assert_met_by(want)
-    for options in ({"dropout_p": 1e-30}, {"window_size": [-2, -100]}, {"softcap": -1.0}):
-        assert_same_bits({"out": call(name, **options)}, want, str(options))
+def check_every_option(api, name, device):
+    batch = batch_for(name, device)
+    leaves, offsets = batch.arguments(name)
+    rules = all_rules(api, batch)
+    torch.manual_seed(0)
+    out, lse, s_dmask = getattr(api, name)(*leaves, *offsets, RATE, *rules.values(), True, True)
+    results = {"out": out, "lse": lse, "s_dmask": s_dmask.abs()} | batch.gradients(out, leaves)
+    assert_accurate(results, batch.contract(api, s_dmask, **rules))
+    assert s_dmask.dtype == out.dtype
+    assert (s_dmask < 0).sum().item() / s_dmask.count_nonzero().item() == pytest.approx(RATE, 0.05)
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{"dropout_p": 0.1}, {"softcap": 30.0}, {"alibi_slopes": torch.ones(4)}],
-    ids=lambda options: next(iter(options)),
-)
-@pytest.mark.parametrize("name", SIGNATURES)
-def test_an_unsupported_option_is_named(name, options):
-    with pytest.raises(NotImplementedError, match=next(iter(options))):
-        call(name, **options)
+@pytest.mark.parametrize("name", TRAINING)
+def test_every_option_by_position(device, name):
+    check_every_option(current, name, device)
 
 
-def test_a_block_table_is_unsupported():
-    with pytest.raises(NotImplementedError, match="block_table"):
-        call("flash_attn_varlen_func", block_table=torch.zeros(3, 1, dtype=torch.int32))
+@pytest.mark.parametrize("name", TRAINING)
+def test_every_option_by_position_in_2_5(name):
+    check_every_option(old, name, "cpu")
+
+
+@RELEASES
+def test_the_block_size_keeps_a_callers_normalisation_right(api):
+    assert api._get_block_size_n("cuda", DIM, True, False) > torch.iinfo(torch.int32).max
+
+
+@RELEASES
+@pytest.mark.parametrize("name", TRAINING)
+def test_options_that_mean_off(api, name):
+    batch = batch_for(name)
+    leaves, offsets = batch.arguments(name)
+    function = getattr(api, name)
+    want = function(*leaves, *offsets)
+    assert_accurate({"out": want}, batch.contract(api))
+    choices = [{"dropout_p": 1e-30}, {"window_size": [-2, -100]}]
+    for options in choices + ([{"softcap": -1.0}] if api is current else []):
+        out, _, s_dmask = function(*leaves, *offsets, **options, return_attn_probs=True)
+        assert torch.equal(out, want), options
+        assert s_dmask.numel() == 0
+
+
+def check_private_passes(api, varlen, device):
+    batch = Batch(device, varlen)
+    forward, backward = private_passes(api, varlen)
+    rules = all_rules(api, batch)
+    by_position = [RATE, *rules.values()]
+    if api is current:
+        by_position[3:4] = LOCAL["window_size"]
+    inputs = [x.requires_grad_() for x in (batch.q, batch.k, batch.v)]
+    no_table = [None] if varlen and api is old else []
+
+    out, *padded, lse, s_dmask, state = forward(
+        *inputs, *batch.offsets, *by_position, True, *no_table
+    )
+    assert [id(x) for x in padded] == [id(x) for x in ([*inputs, out] if api is old else [])]
+    assert (state.shape, state.dtype, out.requires_grad) == ((2,), torch.int64, False)
+
+    # Views of one buffer, as the packed functions of FlashAttention's callers pass them.
+    dkv = torch.stack([batch.k, batch.v], -3).detach().fill_(math.nan)
+    buffers = {"dq": torch.full_like(out, math.nan), "dk": dkv.select(-3, 0)}
+    buffers["dv"] = dkv.select(-3, 1)
+    softmax_d = backward(
+        batch.dout, *inputs, out, lse, *buffers.values(), *batch.offsets, *by_position, True, state
+    )
+    if api is old:
+        *returned, softmax_d = softmax_d
+        assert [id(x) for x in returned] == [id(x) for x in buffers.values()]
+    results = {"out": out, "lse": lse, "softmax_d": softmax_d, "s_dmask": s_dmask.abs()}
+    assert_accurate(results | buffers, batch.contract(api, s_dmask, **rules))
+
+
+@PACKING
+def test_private_passes(device, varlen):
+    check_private_passes(current, varlen, device)
+
+
+@PACKING
+def test_private_passes_in_2_5(varlen):
+    check_private_passes(old, varlen, "cpu")
+
+
+def test_a_ring_of_backward_passes_adds_up(device):
+    """Each gets one block of keys, with the output and LSE of all the blocks."""
+    batch = Batch(device, varlen=False)
+    rules = (0.0, 0.1, False, -1, -1, 0.0, None)
+    out, lse, *_ = current._wrapped_flash_attn_forward(batch.q, batch.k, batch.v, *rules, False)
+    dq, dk, dv = [], torch.empty_like(batch.k), torch.empty_like(batch.v)
+    for keys in (slice(0, 40), slice(40, None)):
+        dq.append(torch.empty_like(batch.q))
+        k, v, *buffers = (x[:, keys] for x in (batch.k, batch.v, dk, dv))
+        current._wrapped_flash_attn_backward(
+            batch.dout, batch.q, k, v, out, lse, dq[-1], *buffers, *rules, False
+        )
+    results = {"dq": dq[0] + dq[1], "dk": dk, "dv": dv}
+    assert_accurate(results, batch.contract(current, softmax_scale=0.1))
+
+
+def test_backward_takes_either_infinity_and_needs_dropouts_state():
+    batch = Batch("cpu", varlen=False)
+    inputs, rules = (batch.q, batch.k, batch.v), (None, True, -1, -1, 0.0, None, False)
+    out, lse, *_ = current._flash_attn_forward(*inputs, 0.0, *rules)
+    for signed in (lse, lse.masked_fill(lse.isposinf(), -math.inf)):
+        dq = torch.empty_like(batch.q)
+        current._flash_attn_backward(batch.dout, *inputs, out, signed, dq, None, None, 0.0, *rules)
+        assert_accurate({"dq": dq}, batch.contract(current, causal=True))
+    with pytest.raises(ValueError, match="rng_state is None"):
+        current._flash_attn_backward(batch.dout, *inputs, out, lse, dq, None, None, RATE, *rules)
+
+
+def test_private_passes_compile_into_one_graph():
+    batch = Batch("cpu", varlen=False)
+
+    def both_passes(q, k, v, dout):
+        rules = (0.0, 0.1, True, 50, 9, 0.0, None, False)
+        out, lse, *_ = current._wrapped_flash_attn_forward(q, k, v, *rules)
+        buffers = {"dq": torch.empty_like(q), "dk": torch.empty_like(k), "dv": torch.empty_like(v)}
+        current._wrapped_flash_attn_backward(dout, q, k, v, out, lse, *buffers.values(), *rules)
+        return {"out": out, "lse": lse} | buffers
+
+    compiled = torch.compile(both_passes, backend="aot_eager", fullgraph=True)
+    assert_accurate(
+        compiled(batch.q, batch.k, batch.v, batch.dout), batch.contract(current, **LOCAL)
+    )
+
+
+@pytest.mark.parametrize("used", [None, (100, 4, 33)])
+def test_left_padding_and_used_keys_of_a_packed_batch(device, used):
+    batch, pads = Batch(device, varlen=True), (7, 4, 30)
+    lengths = {"leftpad_k": integers(device, pads), "seqused_k": used and integers(device, used)}
+    out, *_ = current._flash_attn_varlen_forward(
+        batch.q, batch.k, batch.v, *batch.offsets, 0.0, None, True, **lengths
+    )
+
+    ends = used or batch.lengths_k
+    for name in "kv":
+        sequences = zip(getattr(batch, name).split(batch.lengths_k), pads, ends, strict=True)
+        setattr(batch, name, torch.cat([x[pad:end] for x, pad, end in sequences]))
+    batch.lengths_k = [end - pad for pad, end in zip(pads, ends, strict=True)]
+
+    def evaluate(dtype):
+        sides = ((batch.q, batch.lengths_q), (batch.k, batch.lengths_k), (batch.v, batch.lengths_k))
+        sequences = zip(*(x.to(dtype).split(n) for x, n in sides), strict=True)
+        return {"out": torch.cat([contract.attend(*x, causal=True)[0] for x in sequences])}
+
+    assert_accurate({"out": out}, evaluate)
 
 
 def test_a_wrongly_stacked_tensor_is_named():
@@ -115,15 +293,93 @@ def test_a_wrongly_stacked_tensor_is_named():
         flash_attn.flash_attn_kvpacked_func(x[:, :, 0], x[0, 0, 0])
     with pytest.raises(TypeError, match=r"\bkv has type list"):
         flash_attn.flash_attn_kvpacked_func(x[:, :, 0], [x, x])
+    with pytest.raises(ValueError, match=r"qkv has shape \(1, 5, 4, 8\) and num_heads_q is 1"):
+        v3.flash_attn_qkvpacked_func(x[:, :, :, 0], num_heads_q=1)
 
 
-@pytest.mark.parametrize("name", [name for name in SIGNATURES if "packed" in name])
+@pytest.mark.parametrize("name", [name for name in TRAINING if "packed" in name])
 def test_a_stacked_gradient_is_written_in_place(device, name, monkeypatch):
-    inputs = case_for(name).inputs(device)
-    leaves, offsets = arguments_for(name, inputs)
+    batch = batch_for(name, device)
+    leaves, offsets = batch.arguments(name)
     out = getattr(flash_attn, name)(*leaves, *offsets)
     written = {}
     native_run = _native.run
     monkeypatch.setattr(_native, "run", lambda *args: written.update(args[0]) or native_run(*args))
-    *_, dk, dv = torch.autograd.grad(out, leaves, inputs.dout)[-1].unbind(-3)
-    assert (written["dk"].data_ptr(), written["dv"].data_ptr()) == (dk.data_ptr(), dv.data_ptr())
+    gradients = batch.gradients(out, leaves)
+    assert all(written[name].data_ptr() == x.data_ptr() for name, x in gradients.items())
+
+
+@pytest.mark.parametrize(
+    "name", ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_qkvpacked_func"]
+)
+def test_release_3_with_every_rule(name):
+    batch = batch_for(name)
+    leaves, offsets = batch.arguments(name)
+    rules = LOCAL | {"attention_chunk": 48, "softcap": 3.0}
+    function = getattr(v3, name)
+    out, lse = function(*leaves, *offsets, **rules, sm_margin=8, return_attn_probs=True)
+    results = {"out": out, "lse": lse} | batch.gradients(out, leaves)
+    assert_accurate(results, batch.contract(v3, **rules))
+    assert torch.equal(function(*leaves, *offsets, **rules), out)
+
+
+def test_release_3_splits_grouped_heads(device):
+    q, k, v = (normal(device, 2, 70, n, DIM, seed=i) for i, n in enumerate((HEADS, 2, 2)))
+    out = v3.flash_attn_qkvpacked_func(torch.cat([q, k, v], 2), causal=True, num_heads_q=HEADS)
+    assert torch.equal(out, v3.flash_attn_func(q, k, v, causal=True))
+
+
+def test_release_3_reads_only_the_used_rows(device):
+    batch = Batch(device, varlen=True)
+    used = integers(device, [60, 0, 0]), integers(device, [100, 0, 0])
+    out = v3.flash_attn_varlen_func(batch.q, batch.k, batch.v, *batch.offsets, *used, causal=True)
+    inputs = batch.q[:60], batch.k[:100], batch.v[:100]
+    assert_accurate(
+        {"out": out[:60]},
+        lambda dtype: {"out": contract.attend(*(x.to(dtype) for x in inputs), causal=True)[0]},
+    )
+    assert not out[60:].any()
+
+
+def test_release_3_adds_qv_to_the_scores():
+    shapes = ((20, HEADS, 16), (50, 1, 16), (50, 1, 48), (20, HEADS, 48))
+    q, k, v, qv = (normal("cpu", 1, *shape, seed=seed) for seed, shape in enumerate(shapes))
+
+    def evaluate(dtype):
+        *inputs, extra = (x[0].to(dtype) for x in (q, k, v, qv))
+        return {"out": contract.attend(*inputs, qv=extra)[0]}
+
+    offsets = integers("cpu", [0, 20]), integers("cpu", [0, 50]), 20, 50
+    assert_accurate({"out": v3.flash_attn_func(q, k, v, qv=qv)[0]}, evaluate)
+    packed = v3.flash_attn_varlen_func(q[0], k[0], v[0], *offsets, qv=qv[0])
+    assert_accurate({"out": packed}, evaluate)
+    with pytest.raises(ValueError, match=r"qv has shape \(1, 20, 4, 16\); expected"):
+        v3.flash_attn_func(q, k, v, qv=q)
+
+
+def test_release_3_refuses_fp8_queries():
+    x = torch.zeros(1, 3, 2, 16)
+    with pytest.raises(NotImplementedError, match="FP8 q"):
+        v3.flash_attn_func(*[x.to(torch.float8_e4m3fn)] * 3)
+    with pytest.raises(NotImplementedError, match="k_descale"):
+        v3.flash_attn_func(x, x, x, k_descale=torch.ones(1, 2))
+    with pytest.raises(NotImplementedError, match="q_descale"):
+        v3.flash_attn_with_kvcache(x, x, x, q_descale=torch.ones(1, 2))
+
+
+def test_release_3_combines_partial_results(device):
+    outs = normal(device, 3, 2, 5, HEADS, DIM, dtype=torch.float32)
+    lses = normal(device, 3, 2, HEADS, 5, seed=1, dtype=torch.float32).mT
+    lses[1:, 0] = -math.inf
+    want = (outs.double() * lses.double().softmax(0)[..., None]).sum(0).float()
+
+    out, lse = v3.flash_attn_combine(outs, lses)
+    torch.testing.assert_close(out, want)
+    torch.testing.assert_close(lse, lses.logsumexp(0))
+    narrow = v3.flash_attn_combine(outs, lses, out_dtype=torch.bfloat16)[0]
+    buffer = torch.empty_like(narrow)
+    assert v3.flash_attn_combine(outs, lses, buffer)[0] is buffer
+    assert torch.equal(narrow, out.bfloat16())
+    assert torch.equal(buffer, narrow)
+    with pytest.raises(ValueError, match="lse_partial"):
+        v3.flash_attn_combine(outs, lses.mT)

@@ -1,0 +1,1 @@
+"""The layers of FlashAttention 2.5.7 that its attention functions are used with."""

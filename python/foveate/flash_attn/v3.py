@@ -1,0 +1,259 @@
+"""FlashAttention-3's public functions, with their signatures and results, computed by Foveate.
+
+The training functions return the output, or with `return_attn_probs` a tuple of it and the LSE,
+which is -inf for a row without keys. `pack_gqa`, `sm_margin` and `scheduler_metadata` are hints for
+FlashAttention's own scheduler, and go unused.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import foveate
+from foveate import _options, _routing
+from foveate._operands import Operands, given
+from foveate._options import Options
+from foveate.flash_attn import _latent, _shared
+from foveate.flash_attn._shared import NO_WINDOW, Length
+
+__all__ = [
+    "flash_attn_combine",
+    "flash_attn_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
+    "get_scheduler_metadata",
+]
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: Sequence[int] = NO_WINDOW,
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """q is (batch, len_q, heads, dim); k and v are (batch, len_k, kv_heads, dim)."""
+    _refuse_fp8(q, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
+    rules = softmax_scale, causal, window_size, softcap, 0.0, deterministic
+    options = _shared.options(*rules, attention_chunk=attention_chunk, num_splits=num_splits)
+    sources = (q, k, v) if qv is None else _latent.join(q, k, v, qv)
+    return _attend(sources, {}, options, return_attn_probs)
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: Sequence[int] = NO_WINDOW,
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    deterministic: bool = False,
+    num_heads_q: int | None = None,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """qkv is (batch, length, 3, heads, dim) or (batch, length, num_heads_q + 2 * kv_heads, dim)."""
+    _refuse_fp8(qkv, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
+    rules = softmax_scale, causal, window_size, softcap, 0.0, deterministic
+    options = _shared.options(*rules, attention_chunk=attention_chunk, num_splits=1)
+    sources = (qkv,) if qkv.dim() == 5 else qkv.split(_shared.head_counts(qkv, num_heads_q), dim=2)
+    return _attend(sources, {}, options, return_attn_probs)
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: Length,
+    max_seqlen_k: Length,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: Sequence[int] = NO_WINDOW,
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """q is (tokens_q, heads, dim); k and v are (tokens_k, kv_heads, dim)."""
+    _refuse_fp8(q, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
+    rules = softmax_scale, causal, window_size, softcap, 0.0, deterministic
+    options = _shared.options(*rules, attention_chunk=attention_chunk, num_splits=num_splits)
+    operands = _shared.offsets(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    operands |= given(seqlens_q=seqused_q, seqlens_k=seqused_k)
+    sources = (q, k, v) if qv is None else _latent.join(q, k, v, qv)
+    return _attend(sources, operands, options, return_attn_probs)
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    qv: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: Length | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    page_table: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    max_seqlen_q: Length | None = None,
+    rotary_seqlens: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = NO_WINDOW,
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    scheduler_metadata: Tensor | None = None,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Appends k and v to the caches in place, then attends to the caches. It has no backward.
+
+    The caches may be FP8, with `k_descale` and `v_descale` of shape (batch, kv_heads). Gives the
+    output; or with `return_softmax_lse` a tuple of it, the LSE, and two empty tensors in the place
+    of FlashAttention's partial results.
+    """
+    _refuse_fp8(q, q_descale=q_descale)
+    _options.check_length_hint("max_seqlen_q", max_seqlen_q)
+    if cu_seqlens_q is not None and cu_seqlens_k_new is None and k is not None and k.dim() == 4:
+        # Foveate takes packed queries with packed new keys.
+        cu_seqlens_k_new = k.size(1) * torch.arange(len(k) + 1, dtype=torch.int32, device=k.device)
+        k, v = k.flatten(0, 1), None if v is None else v.flatten(0, 1)
+    rotates = rotary_cos is not None
+    options = _shared.options(
+        softmax_scale,
+        causal,
+        window_size,
+        softcap,
+        attention_chunk=attention_chunk,
+        num_splits=num_splits,
+        rotary_interleaved=rotary_interleaved and rotates,
+    )
+    operands = given(
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_new=cu_seqlens_k_new,
+        k_new=k,
+        v_new=v,
+        rotary_cos=rotary_cos,
+        rotary_sin=rotary_sin,
+        rotary_positions=rotary_seqlens if rotates else None,
+        cache_rows=cache_batch_idx,
+        leftpad=cache_leftpad,
+        page_table=page_table,
+        k_scale=k_descale,
+        v_scale=v_descale,
+    )
+    if qv is not None:
+        q, k_cache, v_cache, operands = _latent.join_cache(q, k_cache, v_cache, qv, operands)
+    out, lse = _shared.attend_to_cache(
+        q, k_cache, v_cache, cache_seqlens, operands, options, return_softmax_lse
+    )
+    if lse is None or not return_softmax_lse:
+        return out
+    return out, lse, lse.new_empty(0), lse.new_empty(0)
+
+
+def flash_attn_combine(
+    out_partial: Tensor,
+    lse_partial: Tensor,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Merges (parts, batch, length, heads, dim) by an LSE of (parts, batch, length, heads).
+
+    Gives the output, and the LSE as (batch, length, heads).
+    """
+    if lse_partial.shape != out_partial.shape[:-1] or out_partial.dim() != 5:
+        raise ValueError(
+            f"out_partial and lse_partial have shapes {tuple(out_partial.shape)} and "
+            f"{tuple(lse_partial.shape)}; expected (parts, batch, length, heads, dim) and "
+            "(parts, batch, length, heads)"
+        )
+    if out is not None and out.shape != out_partial.shape[1:]:
+        raise ValueError(
+            f"out has shape {tuple(out.shape)}; expected {tuple(out_partial.shape[1:])}"
+        )
+    if out is not None and out_dtype not in (None, out.dtype):
+        raise TypeError(f"out has dtype {out.dtype}; expected out_dtype, {out_dtype}")
+    merged, lse = foveate.merge(out_partial, lse_partial.mT)
+    return merged.to(out_dtype or merged.dtype) if out is None else out.copy_(merged), lse.mT
+
+
+def get_scheduler_metadata(
+    batch_size: int,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    num_heads_q: int,
+    num_heads_kv: int,
+    headdim: int,
+    cache_seqlens: Tensor,
+    qkv_dtype: torch.dtype = torch.bfloat16,
+    headdim_v: int | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    page_size: int | None = None,
+    max_seqlen_k_new: int = 0,
+    causal: bool = False,
+    window_size: Sequence[int] = NO_WINDOW,
+    attention_chunk: int = 0,
+    has_softcap: bool = False,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+) -> Tensor:
+    """An empty tensor: Foveate builds each call's schedule on the device, within the call."""
+    return cache_seqlens.new_empty(0, dtype=torch.int32)
+
+
+def _attend(
+    sources: Sequence[Tensor], operands: Operands, options: Options, return_lse: bool
+) -> Any:
+    out, lse, _ = _routing.attend(sources, operands, options, return_lse)
+    return (out, lse) if return_lse else out
+
+
+def _refuse_fp8(q: Tensor, **descales: Tensor | None) -> None:
+    if getattr(q, "dtype", None) == torch.float8_e4m3fn:
+        _options.unsupported("an FP8 q")
+    for name, descale in descales.items():
+        if descale is not None:
+            _options.unsupported(f"{name}, which goes with an FP8 q,")
