@@ -6,8 +6,8 @@ import pytest
 import torch
 from rich.console import Console
 
-from foveate._bench import clocks, report, startup, training
-from foveate._bench.race import race, race_backward
+from foveate._bench import clocks, decode, features, report, startup, training
+from foveate._bench.race import REFERENCE, only_peers, race, race_backward
 from foveate._bench.results import OURS, Case, Row, Timings, run_case
 from foveate._bench.suites import SUITES
 
@@ -91,6 +91,30 @@ def test_failed_rows(measure):
     assert result.lead is None
 
 
+def test_a_reference_judges_everyone_and_is_not_timed():
+    timings = race({"peer": lambda: 2 * ones(), OURS: ones, REFERENCE: ones}, unit_clock)
+    notes = {"peer": "the result differs from the reference's"}
+    assert timings == Timings({"peer": 1, OURS: 1}, notes)
+    assert OURS in race({"peer": ones, OURS: ones, REFERENCE: broken}, unit_clock).notes
+
+
+def test_random_results_are_compared_under_one_seed_and_only_ours():
+    def draw():
+        return torch.rand(100)
+
+    contenders = {"peer": ones, OURS: draw, REFERENCE: draw}
+    assert race(contenders, unit_clock, random=True).notes == {}
+    assert list(race(contenders | {OURS: ones}, unit_clock, random=True).notes) == [OURS]
+
+
+def test_a_peer_that_is_not_chosen_runs_only_if_nothing_else_can_judge():
+    with only_peers(["chosen"]):
+        timings = race({"other": broken, "chosen": ones, OURS: ones}, unit_clock)
+        assert timings == Timings({"chosen": 1, OURS: 1})
+        timings = race({"other": ones, OURS: lambda: 2 * ones()}, unit_clock)
+        assert timings == Timings({OURS: 1}, {OURS: "the result differs from other's"})
+
+
 def test_backward_race_runs_forward_once_and_compares_gradients():
     x = torch.ones(100, requires_grad=True)
     calls = []
@@ -145,6 +169,12 @@ def test_gpu_suites_count_their_work():
     assert cases["dense.fwd b32 s1024 h32/32 d64 full"].work == 2**38 / 1e12
     assert cases["dense.bwd b2 s8192 h32/8 d128 causal"].work == pytest.approx(2.5 * 2**40 / 1e12)
     assert "varlen.bwd short h32/8 d128 causal" in cases
+    assert cases["decode ragged h32/8 d128 page16"].work == 0.679948288
+    assert cases["decode b64 s4k h32/8 d128 page1"].work == 2**30 / 1e9
+    assert cases["decode b64 s4k h32/8 d128 fp8"].work == 2**29 / 1e9
+    assert cases["decode b128 s8k h16/1 d576/512 latent"].work == 1152 * 2**20 / 1e9
+    assert cases["bias.fwd b4 s4096 h16 d128 with dbias"].work == 2**39 / 1e12
+    assert cases["features.bwd b4 s4096 h16 d128 causal window1024"].unit == "us"
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")  # SDPA on why cuDNN declines the CPU
@@ -158,6 +188,38 @@ def test_small_training_cases_agree_with_their_peers(device):
         result = run_case(case)
         assert not result.failed, result.timings.notes
         assert result.lead > 0
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"lengths": [64, 64]},
+        {"page_size": 16},
+        {"page_size": 1},
+        {"fp8": True},
+        {"heads": training.Heads(query=16, kv=1, dim=576), "latent_dim": 512, "page_size": 64},
+    ],
+    ids=lambda changes: "-".join(changes),
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_small_decode_cases_agree_with_their_reference(device, changes):
+    device, clock = (CPU, unit_clock) if device == "cpu" else (CUDA, clocks.gpu_clock)
+    fields = {"lengths": [150, 7], "heads": training.Heads(query=4, kv=2, dim=64)} | changes
+    result = run_case(decode.Step("small", **fields).case(device, clock))
+    assert not result.failed, result.timings.notes
+    assert ("fa2" in result.figures) == ("lengths" in changes)
+    assert "fa2" not in result.timings.notes
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_small_feature_cases_agree_with_their_reference():
+    """On the CPU alone, as each row would cost a GPU several compiles."""
+    shape = features.Shape(batch=2, length=64, heads=2, dim=64)
+    suites = (features.bias_cases, features.feature_cases)
+    with only_peers([]):
+        rows = [run_case(case) for suite in suites for case in suite(shape, CPU, unit_clock)]
+    assert {r.case.title: r.timings for r in rows if r.timings != Timings({OURS: 1})} == {}
+    assert len(rows) == 18
 
 
 @pytest.mark.parametrize("device", [CPU, pytest.param(CUDA, marks=pytest.mark.gpu)])

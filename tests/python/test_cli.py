@@ -9,6 +9,7 @@ import torch
 
 import foveate
 from foveate import _native
+from foveate._bench.race import race
 from foveate._bench.results import OURS, Case, Timings
 from foveate._bench.suites import SUITES
 from foveate._cli import main
@@ -124,6 +125,16 @@ def test_bench_runs_a_real_suite(device, tmp_path):
     assert {"sdpa", OURS} <= row["seconds"].keys()
 
 
+@pytest.mark.parametrize(("peers", "timed"), [("none", []), ("flex,fa3", ["fa3", "flex"])])
+def test_bench_times_only_the_chosen_peers(bench, tmp_path, peers, timed):
+    def measure():
+        contenders = dict.fromkeys(("fa2", "fa3", "flex", OURS), lambda: torch.ones(1))
+        return race(contenders, lambda _: [1.0])
+
+    assert bench("--peers", peers, "--json", tmp_path / "out", second=measure) == 0
+    assert list(json.loads((tmp_path / "out").read_text())["rows"][1]["seconds"]) == [*timed, OURS]
+
+
 def test_bench_filters_by_every_word_and_replaces_its_json(bench, tmp_path, capsys):
     path = tmp_path / "results.json"
     path.write_text("old")
@@ -159,6 +170,7 @@ def test_an_interrupted_run_shows_its_rows_and_writes_nothing(bench, tmp_path, c
     [
         (["nonesuch"], "no suite 'nonesuch' on cpu; choose from toy"),
         (["--filter", "huge"], "'huge' matches no row"),
+        (["--peers", "fa2,nonesuch"], "no peer 'nonesuch'; choose from cudnn,"),
         (["--device", "tpu"], "expected cpu, cuda or cuda:N"),
         (["--device", "cuda:-1"], "expected cpu, cuda or cuda:N"),
         (["--device", "cuda:999"], "but PyTorch sees"),

@@ -2,7 +2,9 @@
 
 import functools
 import importlib
+from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,16 +13,58 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from foveate import flash_attn
 from foveate._bench.results import OURS
 
+NAMES = ("cudnn", "efficient", "fa2", "fa3", "flex", "sdpa")
 
-def sdpa(q: Tensor, k: Tensor, v: Tensor, *, causal: bool, backend: SDPBackend) -> Tensor:
+_FLEX_COMPILES = 64  # past PyTorch's limit on recompiling, FlexAttention would run uncompiled
+
+
+def sdpa(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool,
+    backend: SDPBackend,
+    mask: Tensor | None = None,
+    dropout: float = 0.0,
+) -> Tensor:
     """One of PyTorch's attention kernels, on (batch, length, heads, dim) tensors."""
     grouped = q.size(2) != k.size(2)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     with sdpa_kernel(backend):
         out = torch.nn.functional.scaled_dot_product_attention(
-            q, k, v, is_causal=causal, enable_gqa=grouped
+            q, k, v, mask, dropout, is_causal=causal, enable_gqa=grouped
         )
     return out.transpose(1, 2)
+
+
+def flex(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    visible: Callable[[Tensor, Tensor], Tensor],
+    change: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor] | None,
+) -> Callable[[], Tensor]:
+    """Compiled FlexAttention, with `visible(query, key)` and `change(score, head, query, key)`.
+
+    Only its first call, which is never timed, compiles it and builds its block mask.
+    """
+
+    @functools.cache
+    def prepared() -> Callable[..., Tensor]:
+        from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+        config = torch._dynamo.config
+        limit = "recompile_limit" if hasattr(config, "recompile_limit") else "cache_size_limit"
+        setattr(config, limit, _FLEX_COMPILES)
+        blocks = create_block_mask(
+            lambda _b, _h, i, j: visible(i, j), None, None, q.size(1), k.size(1), q.device
+        )
+        score_mod = None if change is None else lambda x, _b, h, i, j: change(x, h, i, j)
+        compiled: Callable[..., Any] = torch.compile(flex_attention, dynamic=False, fullgraph=True)
+        return functools.partial(compiled, score_mod=score_mod, block_mask=blocks)
+
+    return lambda: prepared()(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)
 
 
 def packed_causal_fa2(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, longest: int) -> Tensor:

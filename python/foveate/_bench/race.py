@@ -1,8 +1,10 @@
 """Times contenders in turns, and checks that they computed the same thing."""
 
+import contextlib
 import functools
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor
@@ -16,40 +18,69 @@ Forwards = Mapping[str, Callable[[], Tensor]]
 _ROUNDS = 3
 # Relative, in the L2 norm: far above bf16's rounding, far below the effect of a skipped tile.
 _TOLERANCE = 0.03
+_SEED = 1  # set before each compared call, so that all make the same random draws
+
+REFERENCE = "reference"
+"""The name of a contender that is never timed, and with which the others are compared."""
+
+_timed_peers: ContextVar[Collection[str] | None] = ContextVar("timed_peers", default=None)
 
 
-def race(contenders: Mapping[str, Contender], clock: Clock) -> Timings:
-    """Gives each contender's median time. The first peer that runs is the reference for results."""
+@contextlib.contextmanager
+def only_peers(names: Collection[str] | None) -> Iterator[None]:
+    """Times only these peers, or all if None. Another runs only if it must be the reference."""
+    token = _timed_peers.set(names)
+    try:
+        yield
+    finally:
+        _timed_peers.reset(token)
+
+
+def race(contenders: Mapping[str, Contender], clock: Clock, *, random: bool = False) -> Timings:
+    """Gives each contender's median time.
+
+    Results are compared with those of `REFERENCE`, or else of the first peer that runs. If they
+    are `random`, only ours are: the reference can follow our draws, but not a peer's.
+    """
     notes: dict[str, str] = {}
-    ready: dict[str, Contender] = {}
-    for name, call in contenders.items():
+
+    def runs(name: str) -> bool:
         try:
-            call()  # also compiles and warms up
-            ready[name] = call
+            contenders[name]()  # also compiles and warms up
         except Exception as error:
             notes[name] = describe_error(error)
+        return name not in notes
+
+    ready = {name: call for name, call in contenders.items() if _is_timed(name) and runs(name)}
 
     # Taking turns spreads any drift in clock speed or temperature evenly.
     samples: dict[str, list[float]] = {name: [] for name in ready}
     for _ in range(_ROUNDS):
         for name, call in ready.items():
             samples[name] += clock(call)
-
     seconds = {name: statistics.median(times) for name, times in samples.items()}
-    return Timings(seconds, notes | _disagreements(ready))
+
+    judges = [REFERENCE] if REFERENCE in contenders else [*ready, *contenders]
+    able = (name for name in judges if name != OURS and (name in ready or runs(name)))
+    judge = next(able, None)
+    judged = [name for name in ready if name != judge and (name == OURS or not random)]
+    return Timings(seconds, notes | _disagreements(contenders, judged, judge))
 
 
-def race_forward(forwards: Forwards, clock: Clock) -> Timings:
+def race_forward(forwards: Forwards, clock: Clock, *, random: bool = False) -> Timings:
     with torch.no_grad():
-        return race(forwards, clock)
+        return race(forwards, clock, random=random)
 
 
-def race_backward(forwards: Forwards, inputs: Sequence[Tensor], clock: Clock) -> Timings:
+def race_backward(
+    forwards: Forwards, inputs: Sequence[Tensor], clock: Clock, *, random: bool = False
+) -> Timings:
     """Races the gradients of `inputs`. Each forward pass runs once, before the timing."""
     upstream: dict[torch.Size, Tensor] = {}
 
     @functools.cache
     def output(name: str) -> Tensor:
+        torch.manual_seed(_SEED)
         out = forwards[name]()
         upstream.setdefault(out.shape, torch.randn_like(out, memory_format=torch.contiguous_format))
         return out
@@ -58,18 +89,26 @@ def race_backward(forwards: Forwards, inputs: Sequence[Tensor], clock: Clock) ->
         out = output(name)
         return torch.autograd.grad(out, inputs, upstream[out.shape], retain_graph=True)
 
-    return race({name: functools.partial(gradients, name) for name in forwards}, clock)
+    contenders = {name: functools.partial(gradients, name) for name in forwards}
+    return race(contenders, clock, random=random)
 
 
-def _disagreements(contenders: Mapping[str, Contender]) -> dict[str, str]:
-    reference = next((name for name in contenders if name != OURS), None)
-    if reference is None:
-        return dict.fromkeys(contenders, "no peer ran, so the result is unchecked")
-    expected = _fresh_results(contenders[reference])
+def _is_timed(name: str) -> bool:
+    peers = _timed_peers.get()
+    return name == OURS or (name != REFERENCE and (peers is None or name in peers))
+
+
+def _disagreements(
+    contenders: Mapping[str, Contender], judged: Sequence[str], judge: str | None
+) -> dict[str, str]:
+    if judge is None:
+        return dict.fromkeys(judged, "no peer or reference ran, so the result is unchecked")
+    expected = _fresh_results(contenders[judge])
+    whose = "the reference's" if judge == REFERENCE else f"{judge}'s"
     return {
-        name: f"the result differs from {reference}'s"
-        for name, call in contenders.items()
-        if name != reference and not _agree(_fresh_results(call), expected)
+        name: f"the result differs from {whose}"
+        for name in judged
+        if not _agree(_fresh_results(contenders[name]), expected)
     }
 
 
@@ -86,6 +125,7 @@ def _fresh_results(call: Contender) -> tuple[Tensor, ...]:
 
     poison(results())
     poison(results())
+    torch.manual_seed(_SEED)
     return results()
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from foveate._bench import cpu, host, startup, training
+from foveate._bench import cpu, decode, features, host, startup, training
 from foveate._bench.results import Case
 
 Suite = Callable[[torch.device], list[Case]]
@@ -13,6 +13,9 @@ SUITES: dict[str, dict[str, Suite]] = {
     "cuda": {
         "dense": training.dense,
         "varlen": training.varlen,
+        "decode": decode.decode,
+        "bias": features.bias,
+        "features": features.features,
         "host": host.host,
         "startup": startup.startup,
     },

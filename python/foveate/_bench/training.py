@@ -105,18 +105,21 @@ def packed_cases(
     return both_passes("varlen", name, setup, heads.teraflop(lengths, causal=True), clock)
 
 
-def both_passes(suite: str, name: str, setup: Setup, teraflop: float, clock: Clock) -> list[Case]:
-    """A problem's rows in SUITE.fwd and SUITE.bwd. `teraflop` is the forward pass's work."""
+def both_passes(
+    suite: str, name: str, setup: Setup, teraflop: float | None, clock: Clock, random: bool = False
+) -> list[Case]:
+    """A problem's rows in SUITE.fwd and SUITE.bwd: rates if the forward pass's work is given."""
 
     def forward() -> Timings:
         forwards, _ = setup()
-        return race_forward(forwards, clock)
+        return race_forward(forwards, clock, random=random)
 
     def backward() -> Timings:
         forwards, inputs = setup()
-        return race_backward(forwards, inputs, clock)
+        return race_backward(forwards, inputs, clock, random=random)
 
+    unit = "TFLOP/s" if teraflop else "us"
     return [
-        Case(f"{suite}.fwd", name, forward, "TFLOP/s", teraflop),
-        Case(f"{suite}.bwd", name, backward, "TFLOP/s", _BACKWARD_COST * teraflop),
+        Case(f"{suite}.fwd", name, forward, unit, teraflop),
+        Case(f"{suite}.bwd", name, backward, unit, teraflop and _BACKWARD_COST * teraflop),
     ]

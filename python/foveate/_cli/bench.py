@@ -13,7 +13,7 @@ from rich.console import Console
 
 import foveate
 from foveate import _native
-from foveate._bench import report
+from foveate._bench import peers, race, report
 from foveate._bench.results import Case, Row, run_case
 from foveate._bench.suites import SUITES
 from foveate._cli.errors import UsageError
@@ -31,11 +31,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--filter", default="", metavar="TEXT", help="only rows whose name holds each word of TEXT"
     )
+    parser.add_argument(
+        "--peers",
+        metavar="NAMES",
+        help=f"time only these, with commas between: {', '.join(peers.NAMES)}; or none",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
     device = _choose_device(arguments.device)
     cases = _choose_cases(arguments.suites, arguments.filter, device)
+    timed_peers = _choose_peers(arguments.peers)
     destination = arguments.json and _check_destination(arguments.json)
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -45,7 +51,8 @@ def run(arguments: argparse.Namespace) -> int:
     console.print(", ".join(f"{key} {value}" for key, value in machine.items()), soft_wrap=True)
     rows: list[Row] = []
     try:
-        rows.extend(_measure(cases))
+        with race.only_peers(timed_peers):
+            rows.extend(_measure(cases))
     except KeyboardInterrupt:
         report.print_tables(console, rows)
         errors.print(f"Interrupted after {len(rows)} of {len(cases)} rows.")
@@ -95,6 +102,16 @@ def _choose_cases(names: Sequence[str], text: str, device: torch.device) -> list
     if not chosen:
         raise UsageError(f"--filter {text!r} matches no row; one is named {cases[0].title!r}")
     return chosen
+
+
+def _choose_peers(text: str | None) -> list[str] | None:
+    if text is None:
+        return None
+    names = [] if text == "none" else [name.strip() for name in text.split(",")]
+    for name in names:
+        if name not in peers.NAMES:
+            raise UsageError(f"no peer {name!r}; choose from {', '.join(peers.NAMES)}, or none")
+    return names
 
 
 def _check_destination(path: Path) -> Path:
