@@ -92,6 +92,19 @@ TEST_F(FakeGpu, LoadsAKernelOnceADeviceEvenWhileCapturing) {
   EXPECT_EQ(fake.depth, 0);
 }
 
+TEST_F(FakeGpu, LoadsSeveralKernelsOrReportsTheOneThatFails) {
+  std::array<gpu::Kernel, 2> kernels;
+  std::vector<gpu::KernelRequest> requests{{tiny_kernel("first"), 32, 0, kernels.data()},
+                                           {tiny_kernel("second"), 64, 16, &kernels[1]}};
+  for (int round = 0; round < 2; ++round) gpu::load_kernels(0, requests);
+  EXPECT_EQ(fake.loads, 2);
+  EXPECT_EQ((std::array{kernels[0].threads, kernels[1].threads}), (std::array{32, 64}));
+
+  requests[0].spec = tiny_kernel("third");
+  requests[1].spec.source += "static_assert(false, \"on purpose\");";
+  EXPECT_TRUE(fails([&] { gpu::load_kernels(0, requests); }, FOVEATE_DEVICE_ERROR, "on purpose"));
+}
+
 TEST_F(FakeGpu, LaunchesAsAsked) {
   const gpu::Kernel kernel = gpu::load_kernel(0, tiny_kernel("launched"), 384, 1024);
   const gpu::DeviceScope scope(0);
