@@ -13,7 +13,7 @@ namespace {
 
 std::vector<std::string> options_for(const KernelSpec& spec, Version compiler) {
   std::vector<std::string> options{"-std=c++20", "--gpu-architecture=" + spec.target,
-                                   "--ptxas-options=-v"};
+                                   "--device-as-default-execution-space", "--ptxas-options=-v"};
   // NVRTC's own cache starts the driver, and a hit in it has no report from ptxas.
   if (std::pair(compiler.major, compiler.minor) >= std::pair(12, 9)) {
     options.emplace_back("--no-cache");

@@ -4,46 +4,46 @@
 #include <limits>
 
 #include "core/error.hpp"
-#include "kernels/common/prepare_params.hpp"
+#include "kernels/common/params.hpp"
 
 namespace foveate::gpu {
 namespace {
 
 using schedule::Policy;
 
-schedule::Tiling tiling_for(const Problem& problem, const DeviceInfo& device, Side side, int rows,
-                            int columns) {
-  const bool queries = side == Side::kQuery;
+schedule::Tiling tiling_for(const Problem& problem, const DeviceInfo& device,
+                            const TileShape& shape) {
+  const bool queries = shape.side == Side::kQuery;
+  const int pack = shape.gathers ? pack_of(problem) : 1;
   // L2 is two halves that each keep their own copy, and the held tiles and results pass through.
   const i64 budget = device.l2_bytes / 3;
   // A key tile streams the queries of its whole group.
   const i64 column_bytes =
       i64{2} * (problem.head_dim + problem.value_dim) * (queries ? 1 : problem.group_size());
   return {.band = problem.band,
-          .side = side,
-          .rows = rows,
-          .columns = columns,
-          .heads = queries ? problem.heads : problem.kv_heads,
-          .sharing_heads = queries ? problem.group_size() : 1,
-          .cached_columns = static_cast<int>(budget / column_bytes)};
+          .side = shape.side,
+          .rows = shape.rows,
+          .columns = shape.columns,
+          .heads = queries ? problem.heads / pack : problem.kv_heads,
+          .sharing_heads = queries ? problem.group_size() / pack : 1,
+          .cached_columns = static_cast<int>(budget / column_bytes),
+          .pack = pack};
 }
 
 i64 slots_of(const Problem& problem) { return i64{problem.sequences} + (problem.packed ? 2 : 0); }
 
 // Exact for a dense batch. In a packed one, any slot may end in a partial tile.
-i64 most_items(const Problem& problem, const schedule::Tiling& tiling) {
-  const i64 rows = tiling.side == Side::kQuery ? problem.rows_q : problem.rows_k;
+int most_items(const Problem& problem, const schedule::Tiling& tiling) {
+  const i64 rows =
+      i64{tiling.pack} * (tiling.side == Side::kQuery ? problem.rows_q : problem.rows_k);
   const i64 tiles = problem.packed ? std::min(rows, rows / tiling.rows + slots_of(problem))
                                    : ceil_div<i64>(rows, tiling.rows) * problem.sequences;
-  constexpr i64 kLimit = std::numeric_limits<int>::max();
-  if (tiles > kLimit / tiling.heads) {
-    fail(FOVEATE_UNSUPPORTED, "the problem has ", tiles, " tiles in each of ", tiling.heads,
-         " heads; one call on a GPU takes at most ", kLimit, " in all");
-  }
-  return tiles * tiling.heads;
+  return checked_items(tiles, tiling.heads);
 }
 
-Policy policy_for(const Problem& problem, bool one_wave) {
+// Drawing tickets costs a launch, and gains about 2% even on equal items, as multiprocessors differ
+// in their distance from memory.
+Policy policy_for(const Problem& problem, i64 items, int multiprocessors) {
   switch (problem.schedule) {
     case FOVEATE_SCHEDULE_SINGLE_TILE:
       return Policy::kSingleTile;
@@ -52,9 +52,11 @@ Policy policy_for(const Problem& problem, bool one_wave) {
     case FOVEATE_SCHEDULE_DYNAMIC_PERSISTENT:
       return Policy::kDynamicPersistent;
     default:
-      if (one_wave) return Policy::kSingleTile;
-      const bool equal_items = problem.band.hides_nothing() && !problem.ragged();
-      return equal_items ? Policy::kStaticPersistent : Policy::kDynamicPersistent;
+      if (items <= multiprocessors) return Policy::kSingleTile;
+      const bool equal =
+          problem.band.hides_nothing() && !problem.ragged() && !problem.has(Operand::kMask);
+      return equal && items <= i64{8} * multiprocessors ? Policy::kStaticPersistent
+                                                        : Policy::kDynamicPersistent;
   }
 }
 
@@ -71,35 +73,84 @@ std::size_t WorkspaceLayout::reserve(std::size_t bytes) {
   return offset;
 }
 
-PlannedSchedule::PlannedSchedule(const Problem& problem, const DeviceInfo& device, Side side,
-                                 int rows, int columns, WorkspaceLayout& workspace)
-    : tiling_(tiling_for(problem, device, side, rows, columns)) {
-  const i64 items = most_items(problem, tiling_);
-  policy_ = policy_for(problem, items <= device.multiprocessors);
-  blocks_ = static_cast<unsigned>(
-      policy_ == Policy::kSingleTile ? items : std::min<i64>(items, device.multiprocessors));
-  needs_table_ = items > 0 && (problem.ragged() || policy_ == Policy::kDynamicPersistent);
+int pack_of(const Problem& problem) {
+  // Dropout draws for a thread's two rows at once, which must then be of one head.
+  const bool packs =
+      problem.dropped_steps == 0 && i64{problem.rows_q} * problem.group_size() <= kMaxRows;
+  return packs ? problem.group_size() : 1;
+}
+
+int checked_items(i64 count, i64 times) {
+  constexpr i64 kLimit = std::numeric_limits<int>::max() / 2;
+  if (times > 0 && count > kLimit / times) {
+    fail(FOVEATE_UNSUPPORTED, "the problem has ", count, " x ", times,
+         " tiles; one call on a GPU takes at most ", kLimit);
+  }
+  return static_cast<int>(count * times);
+}
+
+PlannedSchedule::PlannedSchedule(const Problem& problem, const DeviceInfo& device,
+                                 const TileShape& shape, WorkspaceLayout& workspace)
+    : tiling_(tiling_for(problem, device, shape)) {
+  const int unsplit = most_items(problem, tiling_);
+  if (shape.gathers && unsplit > 0) plan_splits(problem, device, unsplit);
+  const int items = splitting_.forced > 1 ? most_slots_ : unsplit + most_slots_;
+  const bool listed = problem.ragged() || most_splits_ > 1;
+  // A small batch fills about one wave, so it needs neither sorting nor tickets.
+  const bool lists_itself =
+      shape.gathers && !problem.packed && problem.schedule == FOVEATE_SCHEDULE_AUTO &&
+      problem.sequences <= schedule::SmallTable::kMostSlots && unsplit <= device.multiprocessors;
+  policy_ =
+      lists_itself ? Policy::kStaticPersistent : policy_for(problem, items, device.multiprocessors);
+  blocks_ = policy_ == Policy::kSingleTile ? items : std::min(items, device.multiprocessors);
+  // Other kernels ask a packed batch's table whether its offsets are in order.
+  needs_table_ = problem.packed ||
+                 (items > 0 && !lists_itself && (listed || policy_ == Policy::kDynamicPersistent));
   if (needs_table_) {
-    table_offset_ =
-        workspace.reserve(schedule::Table::bytes(problem.ragged() ? slots_of(problem) : 0));
+    table_offset_ = workspace.reserve(schedule::Table::bytes(listed ? slots_of(problem) : 0));
+  }
+}
+
+// The capacity only tightens bounds here: the device would never choose more parts.
+void PlannedSchedule::plan_splits(const Problem& problem, const DeviceInfo& device,
+                                  i64 unsplit_items) {
+  using schedule::Splitting;
+  const int blocks = ceil_div(problem.rows_k, tiling_.columns);
+  if (problem.splits > 0 || problem.batch_invariant) {
+    most_splits_ = std::max(std::min(problem.splits, blocks), 1);
+    splitting_.forced = most_splits_;
+    if (most_splits_ > 1) most_slots_ = checked_items(unsplit_items, most_splits_);
+    return;
+  }
+  const Splitting balanced{0, device.multiprocessors};
+  most_splits_ =
+      std::clamp(blocks * tiling_.columns / Splitting::kFewestKeys, 1,
+                 ceil_div(Splitting::kWaves * device.multiprocessors, tiling_.heads) + 1);
+  if (most_splits_ > 1) {
+    splitting_ = balanced;
+    most_slots_ = static_cast<int>(
+        std::min<i64>(balanced.most_balanced_slots(), unsplit_items * most_splits_));
   }
 }
 
 schedule::Schedule PlannedSchedule::bind(const rules::Batch& batch, void* workspace) const {
-  void* table = needs_table_ ? static_cast<char*>(workspace) + table_offset_ : nullptr;
-  return {tiling_, batch, policy_, static_cast<schedule::Table*>(table)};
+  return {tiling_, batch, policy_, splitting_,
+          needs_table_ ? WorkspaceLayout::at<schedule::Table>(workspace, table_offset_) : nullptr};
 }
 
 std::string PlannedSchedule::summary() const {
+  const char* splits = splitting_.forced == 0 ? ", balanced over at most " : ", at most ";
   return concat(tiling_.rows, "x", tiling_.columns, ", ", name_of(policy_), ", ", blocks_,
-                " blocks");
+                " blocks", most_splits_ > 1 ? concat(splits, most_splits_, " splits") : "");
 }
 
-KernelRequest prepare_request(const std::string& target, Kernel& result) {
-  return {{"foveate_prepare", "#include \"kernels/common/prepare.cuh\"\n", target},
-          kernels::PrepareParams::kThreads,
-          0,
-          &result};
+KernelRequest small_kernel_request(const std::string& name, const std::string& target,
+                                   Kernel& result, const std::string& preamble) {
+  return {
+      {"foveate_" + name, concat(preamble, "#include \"kernels/common/", name, ".cuh\"\n"), target},
+      kernels::kSmallKernelThreads,
+      kernels::kSmallKernelSharedBytes,
+      &result};
 }
 
 void Launches::prepare(const Kernel& kernel, std::initializer_list<schedule::Schedule> schedules) {

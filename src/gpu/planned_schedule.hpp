@@ -17,32 +17,61 @@ class WorkspaceLayout {
   std::size_t reserve(std::size_t bytes);
   std::size_t bytes() const { return bytes_; }
 
+  template <class T>
+  static T* at(void* workspace, std::size_t offset) {
+    return reinterpret_cast<T*>(static_cast<char*>(workspace) + offset);
+  }
+
  private:
   std::size_t bytes_ = 0;
 };
 
+// A kernel holds `rows` of `side`, and streams blocks of `columns` past them.
+struct TileShape {
+  Side side;
+  int rows;
+  int columns;
+  // Only a kernel that gathers its rows can pack heads, cut keys, and list a small batch itself.
+  bool gathers = false;
+};
+
 class PlannedSchedule {
  public:
-  // For a kernel that holds `rows` of `side` and streams blocks of `columns`.
-  PlannedSchedule(const Problem& problem, const DeviceInfo& device, Side side, int rows,
-                  int columns, WorkspaceLayout& workspace);
+  PlannedSchedule(const Problem& problem, const DeviceInfo& device, const TileShape& shape,
+                  WorkspaceLayout& workspace);
 
   // 0 when there is nothing to write.
   unsigned blocks() const { return blocks_; }
   bool needs_table() const { return needs_table_; }
+  int pack() const { return tiling_.pack; }
+  int most_splits() const { return most_splits_; }
+  // The most partial results that a run can make.
+  int most_slots() const { return most_slots_; }
   schedule::Schedule bind(const rules::Batch& batch, void* workspace) const;
   std::string summary() const;
 
  private:
+  void plan_splits(const Problem& problem, const DeviceInfo& device, i64 unsplit_items);
+
   schedule::Tiling tiling_;
+  schedule::Splitting splitting_;
+  int most_splits_ = 1;
+  int most_slots_ = 0;
   schedule::Policy policy_;
   unsigned blocks_;
   bool needs_table_;
   std::size_t table_offset_ = 0;
 };
 
-// The kernel that fills in schedule tables.
-KernelRequest prepare_request(const std::string& target, Kernel& result);
+// How many query heads share the rows of a gathering kernel's tiles.
+int pack_of(const Problem& problem);
+
+// `count` work items, or an error if a GPU can't number them.
+int checked_items(i64 count, i64 times);
+
+// For the kernel foveate_NAME in kernels/common/NAME.cuh, after the text `preamble`.
+KernelRequest small_kernel_request(const std::string& name, const std::string& target,
+                                   Kernel& result, const std::string& preamble = "");
 
 // The launches of one run. Each starts under the end of the one before.
 class Launches {

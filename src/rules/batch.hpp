@@ -57,7 +57,8 @@ struct Cache {
   int entries = 0;  // rows of the cache, or of its page table
   Indices rows;
   Indices leftpad;
-  Axis fresh;  // k_new
+  Axis fresh;        // k_new
+  Indices faults{};  // non-zero where an audit of the pages and positions found a fault
 };
 
 // A batch is a list of slots that between them own every row exactly once, those of a cache apart.
@@ -130,6 +131,7 @@ struct Batch {
     const int row = cache.rows.given() ? cache.rows[slot] : slot;
     const int pad = cache.leftpad.given() ? cache.leftpad[slot] : 0;
     const int used = sequence.k.length;
+    if (cache.faults.given() && cache.faults[slot] != 0) return false;
     if (row < 0 || row >= cache.entries || pad < 0 || pad > used || used > k.rows) return false;
     sequence.kv_batch = row;
     sequence.k = {pad, k.rows - pad, used - pad + appended(slot).length};

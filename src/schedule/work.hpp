@@ -16,6 +16,11 @@ struct WorkItem {
   // Blocks of columns; 0 means that no work is left. A tile that sees nothing still gets one empty
   // block, so that the ordinary path writes its zeros.
   int blocks;
+  // This is part `split` of the tile's `splits`. With more than one, its result goes to `slot` in
+  // the workspace, beside those of the other parts.
+  int split;
+  int splits;
+  int slot;
 
   FOVEATE_SHARED constexpr rules::Visibility visibility(rules::Band band) const {
     return {band, sequence.q.length, sequence.k.length};
@@ -30,20 +35,41 @@ struct Tiling {
   int heads;
   int sharing_heads;   // this many neighbouring heads stream the same columns
   int cached_columns;  // this many distinct columns stay in L2 together
+  // Each of `heads` stands for this many query heads, whose rows are interleaved: row r is token
+  // r / pack of member r % pack. That fills a tile when there are few queries.
+  int pack = 1;
 
   FOVEATE_SHARED constexpr int tiles(const rules::Sequence& sequence) const {
-    return ceil_div(sequence.extent(side).span, rows);
+    return ceil_div(sequence.extent(side).span * pack, rows);
   }
 
-  FOVEATE_SHARED constexpr WorkItem item(const rules::Sequence& sequence, int head,
-                                         int tile) const {
-    WorkItem work{sequence, head, tile * rows, {0, 0}, 1};
-    const Range seen = work.visibility(band).reach(side, {work.row, work.row + rows}).any;
-    if (!seen.empty()) {
-      work.columns = {seen.begin - seen.begin % columns, seen.end};
-      work.blocks = ceil_div(work.columns.size(), columns);
-    }
-    return work;
+  // The columns that these tokens see, from the start of the first one's block.
+  FOVEATE_SHARED constexpr Range seen(const rules::Sequence& sequence, Range tokens) const {
+    const rules::Visibility visibility{band, sequence.q.length, sequence.k.length};
+    const Range any = visibility.reach(side, tokens).any;
+    return any.empty() ? Range{0, 0} : Range{any.begin - any.begin % columns, any.end};
+  }
+
+  FOVEATE_SHARED constexpr int blocks(const rules::Sequence& sequence) const {
+    return ceil_div(seen(sequence, {0, kMaxRows}).size(), columns);
+  }
+
+  // The cuts depend on the sequence alone, not on the tile or its size.
+  FOVEATE_SHARED constexpr Range part(const rules::Sequence& sequence, int split,
+                                      int splits) const {
+    const Range whole = seen(sequence, {0, kMaxRows});
+    const int total = ceil_div(whole.size(), columns);
+    const int first = split * (total / splits) + lesser(split, total % splits);
+    const int count = total / splits + (split < total % splits ? 1 : 0);
+    return {whole.begin + first * columns, whole.begin + (first + count) * columns};
+  }
+
+  FOVEATE_SHARED constexpr WorkItem item(const rules::Sequence& sequence, int head, int tile,
+                                         Range within = {0, kMaxRows}) const {
+    const int row = tile * rows;
+    const Range range = seen(sequence, {row / pack, ceil_div(row + rows, pack)}).meet(within);
+    if (range.empty()) return {sequence, head, row, {0, 0}, 1, 0, 1, 0};
+    return {sequence, head, row, range, ceil_div(range.size(), columns), 0, 1, 0};
   }
 };
 
@@ -52,9 +78,9 @@ struct Place {
   int tile;
 };
 
-// The index-th of `heads` x `tiles` items, each of which streams up to `length` columns. Heads go
-// in groups whose columns fit L2, and a group's longest tiles go first. The one short group leads,
-// so that the run ends on enough small tiles to even out the blocks.
+// The index-th of `heads` x `tiles` items, whose heads each stream `length` columns. Heads go in
+// groups whose columns fit L2, and a group's longest tiles go first. The one short group leads, so
+// that the run ends on enough small tiles to even out the blocks.
 FOVEATE_SHARED constexpr Place place(const Tiling& tiling, int index, int heads, int tiles,
                                      int length) {
   const int fitting = greater(tiling.cached_columns / greater(length, 1), 1);

@@ -1,2 +1,9 @@
-target_sources(foveate_host PRIVATE backend.cpp backward.cpp forward.cpp operands.cpp tiles.cpp
-                                    ../planned_schedule.cpp)
+target_sources(foveate_host PRIVATE
+  backend.cpp
+  backward.cpp
+  forward.cpp
+  operands.cpp
+  specs.cpp
+  squares.cpp
+  tiles.cpp
+  ../planned_schedule.cpp)

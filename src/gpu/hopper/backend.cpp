@@ -4,6 +4,7 @@
 #include "core/error.hpp"
 #include "gpu/hopper/operands.hpp"
 #include "gpu/hopper/plans.hpp"
+#include "gpu/hopper/tiles.hpp"
 
 namespace foveate::hopper {
 namespace {
@@ -15,9 +16,13 @@ std::optional<std::string> obstacle(const Problem& problem) {
                   device.major, ".", device.minor);
   }
   if (problem.dtype == FOVEATE_FLOAT32) return "it takes float16 and bfloat16, and q is float32";
-  if (problem.head_dim > kMostDim || problem.value_dim > kMostDim) {
-    return concat("it takes head dims up to ", kMostDim, ", and q has ", problem.head_dim,
-                  " and v has ", problem.value_dim);
+  const bool forward = problem.direction == FOVEATE_FORWARD;
+  const int most_head_dim = forward ? kMostForwardHeadDim : kMostDim;
+  const int most_value_dim = forward ? kMostForwardValueDim : kMostDim;
+  if (problem.head_dim > most_head_dim || problem.value_dim > most_value_dim) {
+    return concat("its ", forward ? "forward" : "backward", " pass takes head dims up to ",
+                  most_head_dim, " for q and ", most_value_dim, " for v, and q has ",
+                  problem.head_dim, " and v has ", problem.value_dim);
   }
   return std::nullopt;
 }
@@ -29,6 +34,15 @@ std::unique_ptr<Plan> plan(const Problem& problem) {
 
 }  // namespace
 
-const Backend kBackend{"hopper", FOVEATE_BACKEND_HOPPER, FOVEATE_DEVICE_CUDA, obstacle, plan};
+const Backend kBackend{
+    "hopper",
+    FOVEATE_BACKEND_HOPPER,
+    FOVEATE_DEVICE_CUDA,
+    obstacle,
+    plan,
+    {Feature::kCache, Feature::kPaging, Feature::kFp8, Feature::kValuesInKeys, Feature::kAppend,
+     Feature::kRotary, Feature::kSplits, Feature::kBatchInvariance, Feature::kSoftcap,
+     Feature::kAlibi, Feature::kBias, Feature::kBiasGradient, Feature::kMask, Feature::kSinks,
+     Feature::kDropout, Feature::kWeights}};
 
 }  // namespace foveate::hopper

@@ -1,61 +1,167 @@
-// Launches kernels/hopper/forward.cuh.
+// Launches kernels/hopper/forward.cuh, with whatever must come before and after it.
+#include <algorithm>
+#include <optional>
 #include <vector>
 
 #include "core/error.hpp"
-#include "gpu/hopper/operands.hpp"
+#include "gpu/append.hpp"
 #include "gpu/hopper/plans.hpp"
+#include "gpu/hopper/squares.hpp"
+#include "gpu/hopper/tiles.hpp"
+#include "gpu/mask_summarizer.hpp"
 
 namespace foveate::hopper {
 namespace {
 
+using gpu::WorkspaceLayout;
+
+// The workspace and the launch that join the parts of split tiles.
+class SplitMerge {
+ public:
+  SplitMerge(const Problem& problem, const gpu::DeviceInfo& device, const ForwardConfig& config,
+             const gpu::PlannedSchedule& schedule, WorkspaceLayout& workspace)
+      : pack_(schedule.pack()),
+        value_dim_(problem.value_dim),
+        rows_(std::min(config.rows(), problem.rows_q * pack_)),
+        columns_(padded(config.v_tile_dim())),
+        blocks_(std::min(schedule.most_slots(), 2 * device.multiprocessors)) {
+    const std::size_t slots = schedule.most_slots();
+    count_ = workspace.reserve(sizeof(int));
+    items_ = workspace.reserve(slots * sizeof(schedule::WorkItem));
+    masses_ = workspace.reserve(slots * rows_ * sizeof(rules::Mass));
+    values_ = workspace.reserve(slots * rows_ * columns_ * sizeof(float));
+  }
+
+  gpu::KernelRequest request(Element element) {
+    return gpu::small_kernel_request("merge_splits", kTarget, kernel_, element_preamble(element));
+  }
+
+  kernels::Partials partials(void* workspace) const {
+    return {WorkspaceLayout::at<int>(workspace, count_),
+            WorkspaceLayout::at<schedule::WorkItem>(workspace, items_),
+            WorkspaceLayout::at<rules::Mass>(workspace, masses_),
+            WorkspaceLayout::at<float>(workspace, values_),
+            rows_,
+            columns_};
+  }
+
+  void launch(const ForwardParams& forward, gpu::Launches& launches) const {
+    const kernels::MergeSplitsParams params{forward.partials, forward.results, pack_, value_dim_};
+    launches.add(kernel_, blocks_, &params);
+  }
+
+ private:
+  int pack_;
+  int value_dim_;
+  int rows_;
+  int columns_;
+  unsigned blocks_;
+  std::size_t count_, items_, masses_, values_;
+  gpu::Kernel kernel_;
+};
+
 class ForwardPlan final : public Plan {
  public:
-  explicit ForwardPlan(const Problem& problem)
-      : problem_(problem), stage_(problem, forward_config(problem), Side::kQuery, workspace_) {
-    std::vector requests{stage_.request()};
-    if (stage_.schedule.needs_table()) requests.push_back(gpu::prepare_request(kTarget, prepare_));
+  ForwardPlan(const Problem& problem, const gpu::DeviceInfo& device)
+      : problem_(problem),
+        config_(forward_config(problem, device.multiprocessors)),
+        schedule_(problem, device,
+                  {Side::kQuery, config_.rows(), config_.shape.columns, config_.gathered},
+                  workspace_) {
+    std::vector requests{request_for(config_, kernel_)};
+    if (problem.has(kKNew) || needs_audit()) {
+      requests.push_back(append_.emplace(problem, device, workspace_).request(kTarget));
+    }
+    if (config_.variant.mask == Access::kStaged) {
+      requests.push_back(summarizer_.emplace(problem, device, workspace_).request(kTarget));
+    }
+    if (schedule_.needs_table())
+      requests.push_back(gpu::small_kernel_request("prepare", kTarget, prepare_));
+    if (schedule_.most_slots() > 0) {
+      merge_.emplace(problem, device, config_, schedule_, workspace_);
+      requests.push_back(merge_->request(config_.variant.element));
+    }
+    if (problem.has(kWeights)) requests.push_back(weights_.emplace(problem, device).request());
     gpu::load_kernels(problem.device_index, requests);
   }
 
   std::size_t workspace_bytes() const override { return workspace_.bytes(); }
+  int splits() const override { return schedule_.most_splits(); }
 
   std::string summary() const override {
-    return concat("hopper forward (", stage_.schedule.summary(), ")");
+    return concat("hopper forward (", config_.gathered ? "gathered, " : "", schedule_.summary(),
+                  ")");
   }
 
   void run(const Buffers& buffers) const override {
-    using enum Operand;
-    check_alignment(problem_, buffers);
+    check_alignment(problem_, buffers, config_.variant);
     const gpu::DeviceScope scope(problem_.device_index);
     gpu::check_index_data_if_asked(problem_, buffers);
 
-    const ForwardConfig& config = stage_.config;
-    const ForwardParams params{
-        .q = tensor_map(problem_, buffers, kQ, config.rows()),
-        .k = tensor_map(problem_, buffers, kK, config.shape.columns),
-        .v = tensor_map(problem_, buffers, kV, config.shape.columns),
-        .out_map = tensor_map(problem_, buffers, kOut, kWarpRows),
-        .out = strided<u16>(problem_, buffers, kOut),
-        .lse = strided<float>(problem_, buffers, kLse),
-        .schedule = stage_.schedule.bind(batch_of(problem_, buffers), buffers.workspace),
-        .scores = problem_.scores,
-        .group_size = problem_.group_size()};
+    const Operands operands{problem_, buffers};
     gpu::Launches launches(buffers.stream);
-    launches.prepare(prepare_, {params.schedule});
-    launches.add(stage_.kernel, stage_.schedule.blocks(), &params);
+    const gpu::Appended appended =
+        append_ ? append_->launch(buffers, launches)
+                : gpu::Appended{nullptr, buffers.data[kQ], problem_.layouts[kQ]};
+    const rules::MaskSummary mask =
+        summarizer_ ? summarizer_->launch(buffers, launches) : rules::MaskSummary{};
+    const ForwardParams params = bind(operands, appended, mask);
+    launches.prepare(prepare_, {params.common.schedule});
+    launches.add(kernel_, schedule_.blocks(), &params);
+    if (merge_) merge_->launch(params, launches);
+    if (weights_) weights_->launch(operands, params.common.schedule, {}, {}, launches);
   }
 
  private:
+  using enum Operand;
+
+  // A missing page reads as NaN, which spoils the tiles that see it. Only when a sequence has
+  // several tiles must the others be told.
+  bool needs_audit() const {
+    return problem_.has(kPageTable) && i64{problem_.rows_q} * schedule_.pack() > config_.rows();
+  }
+
+  ForwardParams bind(const Operands& operands, const gpu::Appended& appended,
+                     const rules::MaskSummary& mask) const {
+    const Buffers& buffers = operands.buffers;
+    rules::Batch batch = batch_of(problem_, buffers);
+    batch.cache.faults = {appended.faults, 1};
+    ForwardParams params{};
+    params.common = operands.common(config_.variant, schedule_.bind(batch, buffers.workspace), mask,
+                                    config_.rows());
+    params.results = {operands.direct<u16>(kOut), operands.direct<float>(kLse),
+                      operands.plane(kSinks)};
+    params.value_scale = operands.plane(kVScale);
+    if (merge_) params.partials = merge_->partials(buffers.workspace);
+    if (config_.stage_output) params.out = operands.map(kOut, kWarpRows);
+    if (config_.gathered) {
+      params.gathered = {
+          in_bytes(appended.q_layout, appended.q), in_bytes(problem_.layouts[kK], buffers.data[kK]),
+          in_bytes(problem_.layouts[kV], buffers.data[kV]), pages_of(problem_, buffers)};
+    } else {
+      params.boxed = {tensor_map(appended.q_layout, appended.q, config_.rows()),
+                      operands.map(kK, config_.shape.columns),
+                      operands.map(kV, config_.shape.columns)};
+    }
+    return params;
+  }
+
   Problem problem_;
-  gpu::WorkspaceLayout workspace_;
-  Stage<ForwardConfig> stage_;
+  ForwardConfig config_;
+  WorkspaceLayout workspace_;
+  gpu::PlannedSchedule schedule_;
+  std::optional<gpu::Append> append_;
+  std::optional<gpu::MaskSummarizer> summarizer_;
   gpu::Kernel prepare_;
+  gpu::Kernel kernel_;
+  std::optional<SplitMerge> merge_;
+  std::optional<Squares> weights_;
 };
 
 }  // namespace
 
 std::unique_ptr<Plan> plan_forward(const Problem& problem) {
-  return std::make_unique<ForwardPlan>(problem);
+  return std::make_unique<ForwardPlan>(problem, gpu::device_info(problem.device_index));
 }
 
 }  // namespace foveate::hopper

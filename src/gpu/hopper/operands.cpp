@@ -2,15 +2,15 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
+#include <string>
 
 #include "core/error.hpp"
 #include "gpu/device.hpp"
-#include "kernels/hopper/config.hpp"
 
 namespace foveate::hopper {
 namespace {
 
-constexpr i64 kElementBytes = 2;
 constexpr i64 kAlignment = 16;
 // A map's address lies up to 256 rows before its data, and must not wrap around.
 constexpr i64 kMostRowBytes = i64{1} << 24;
@@ -19,86 +19,124 @@ constexpr i64 kMostStrideBytes = i64{1} << 39;
 constexpr std::array kMatrices{Operand::kQ,    Operand::kK,  Operand::kV,  Operand::kOut,
                                Operand::kDout, Operand::kDq, Operand::kDk, Operand::kDv};
 
+i64 element_bytes(const Layout& layout) {
+  return layout.dtype == FOVEATE_FLOAT8_E4M3 ? 1 : layout.dtype == FOVEATE_FLOAT32 ? 4 : 2;
+}
+
+bool is_empty(const Layout& layout) {
+  return layout.sizes[0] == 0 || layout.sizes[1] == 0 || layout.sizes[3] == 0;
+}
+
 struct Axis {
   const char* name;
-  i64 size;
-  i64 stride;
+  int size;
+  i64 bytes;
   i64 most_bytes;
 };
 
-struct Matrix {
-  int dim;
-  Axis rows;
-  Axis heads;
-  Axis batch;
+// Rows, heads, batch. An axis that never steps gets a stride that the copy engine accepts.
+std::array<Axis, 3> axes_of(const Layout& layout) {
+  const auto axis = [&](const char* name, int size, i64 stride, i64 most_bytes) {
+    const bool steps = size > 1 && !is_empty(layout);
+    return Axis{name, size, steps ? stride * element_bytes(layout) : kAlignment, most_bytes};
+  };
+  return {axis("length", layout.sizes[1], layout.row, kMostRowBytes),
+          axis("head", layout.sizes[2], layout.head, kMostStrideBytes),
+          axis("batch", layout.sizes[0], layout.batch, kMostStrideBytes)};
+}
 
-  bool empty() const { return dim == 0 || rows.size == 0 || batch.size == 0; }
-  // An axis of one element never steps, and the copy engine wants a sound stride all the same.
-  std::uint64_t bytes(const Axis& axis) const {
-    return empty() || axis.size == 1 ? kAlignment : axis.stride * kElementBytes;
+// Gathering asks only for aligned rows; the copy engine also limits their distance.
+std::optional<std::string> stride_fault(const Layout& layout, bool boxed) {
+  if (!layout.present || is_empty(layout)) return std::nullopt;
+  if (layout.sizes[3] > 1 && layout.dim != 1) {
+    return concat("a last stride of ", layout.dim, "; the hopper back end needs 1");
   }
-};
+  for (const Axis& axis : axes_of(layout)) {
+    if (axis.bytes % kAlignment != 0 ||
+        (boxed && (axis.bytes == 0 || axis.bytes > axis.most_bytes))) {
+      return concat("a ", axis.name, " stride of ", axis.bytes,
+                    " bytes; the hopper back end needs a multiple of ", kAlignment,
+                    boxed ? concat(" from ", kAlignment, " to ", axis.most_bytes) : "");
+    }
+  }
+  return std::nullopt;
+}
 
-Matrix matrix_of(const Problem& problem, Operand operand) {
-  using enum Operand;
-  const bool keys = operand == kK || operand == kV || operand == kDk || operand == kDv;
-  const bool values = operand == kV || operand == kDv || operand == kOut || operand == kDout;
-  const Layout& layout = problem.layouts[operand];
-  return {values ? problem.value_dim : problem.head_dim,
-          {"length", keys ? problem.rows_k : problem.rows_q, layout.row, kMostRowBytes},
-          {"head", keys ? problem.kv_heads : problem.heads, layout.head, kMostStrideBytes},
-          {"batch", problem.batch_entries(), layout.batch, kMostStrideBytes}};
+void check_aligned(const Problem& problem, const Buffers& buffers, Operand operand) {
+  const auto address = reinterpret_cast<std::uintptr_t>(buffers.data[operand]);
+  if (address % kAlignment != 0 && !is_empty(problem.layouts[operand])) {
+    fail(FOVEATE_UNSUPPORTED_LAYOUT, name_of(operand), " starts at ", buffers.data[operand],
+         "; the hopper back end needs a multiple of ", kAlignment);
+  }
 }
 
 }  // namespace
 
+bool boxable(const Problem& problem, Operand operand) {
+  return !stride_fault(problem.layouts[operand], true);
+}
+
+bool boxable_bias(const Problem& problem) {
+  const Layout& layout = problem.layouts[Operand::kBias];
+  return layout.sizes[1] > 1 && layout.sizes[3] > 1 && boxable(problem, Operand::kBias);
+}
+
 void check_strides(const Problem& problem) {
   for (const Operand operand : kMatrices) {
-    const Matrix matrix = matrix_of(problem, operand);
-    if (!problem.has(operand) || matrix.empty()) continue;
-    if (matrix.dim > 1 && problem.layouts[operand].dim != 1) {
-      fail(FOVEATE_UNSUPPORTED_LAYOUT, name_of(operand), " has a last stride of ",
-           problem.layouts[operand].dim, "; the hopper back end needs 1");
-    }
-    for (const Axis& axis : {matrix.rows, matrix.heads, matrix.batch}) {
-      const auto bytes = static_cast<i64>(matrix.bytes(axis));
-      if (bytes == 0 || bytes % kAlignment != 0 || bytes > axis.most_bytes) {
-        fail(FOVEATE_UNSUPPORTED_LAYOUT, name_of(operand), " has a ", axis.name, " stride of ",
-             bytes, " bytes; the hopper back end needs a multiple of ", kAlignment, " from ",
-             kAlignment, " to ", axis.most_bytes);
-      }
+    const bool cache = problem.cached() && (operand == Operand::kK || operand == Operand::kV);
+    if (const auto fault = stride_fault(problem.layouts[operand], !cache)) {
+      fail(FOVEATE_UNSUPPORTED_LAYOUT, name_of(operand), " has ", *fault);
     }
   }
 }
 
-void check_alignment(const Problem& problem, const Buffers& buffers) {
-  for (const Operand operand : kMatrices) {
-    const auto address = reinterpret_cast<std::uintptr_t>(buffers.data[operand]);
-    if (address % kAlignment != 0 && !matrix_of(problem, operand).empty()) {
-      fail(FOVEATE_UNSUPPORTED_LAYOUT, name_of(operand), " starts at ", buffers.data[operand],
-           "; the hopper back end needs a multiple of ", kAlignment);
-    }
-  }
+void check_alignment(const Problem& problem, const Buffers& buffers, const Variant& variant) {
+  for (const Operand operand : kMatrices) check_aligned(problem, buffers, operand);
+  if (variant.bias == Access::kStaged) check_aligned(problem, buffers, Operand::kBias);
 }
 
-TensorMap tensor_map(const Problem& problem, const Buffers& buffers, Operand operand,
-                     int box_rows) {
+TensorMap tensor_map(const Layout& layout, const void* data, int box_rows) {
   // No box of an empty tensor has a row, so nothing is read there.
   constexpr std::uintptr_t kNowhere = 1U << 20U;
-  const Matrix matrix = matrix_of(problem, operand);
-  const std::uintptr_t data =
-      matrix.empty() ? kNowhere : reinterpret_cast<std::uintptr_t>(buffers.data[operand]);
-  const std::uint64_t row_bytes = matrix.bytes(matrix.rows);
-  const auto size = [](i64 count) { return static_cast<std::uint64_t>(greater<i64>(count, 1)); };
+  const auto [rows, heads, batch] = axes_of(layout);
+  const std::uintptr_t address =
+      is_empty(layout) ? kNowhere : reinterpret_cast<std::uintptr_t>(data);
+  const auto positive = [](i64 count) {
+    return static_cast<std::uint64_t>(greater<i64>(count, 1));
+  };
   TensorMap map;
   gpu::encode_tensor_map(
-      &map, {.address = data - box_rows * row_bytes,
-             .sizes = {size(matrix.dim), size(box_rows), size(matrix.rows.size + 1),
-                       size(matrix.heads.size), size(matrix.batch.size)},
-             .byte_strides = {row_bytes, row_bytes, matrix.bytes(matrix.heads),
-                              matrix.bytes(matrix.batch)},
+      &map, {.address = address - positive(box_rows * rows.bytes),
+             // An fp32 element passes as two of 16 bits.
+             .sizes = {positive(layout.sizes[3] * element_bytes(layout) / 2), positive(box_rows),
+                       positive(rows.size + 1), positive(heads.size), positive(batch.size)},
+             .byte_strides = {positive(rows.bytes), positive(rows.bytes), positive(heads.bytes),
+                              positive(batch.bytes)},
              .box = {kPanelColumns, static_cast<std::uint32_t>(box_rows), 1, 1, 1}});
   return map;
+}
+
+Strided<const char> in_bytes(const Layout& layout, const void* data) {
+  const i64 bytes = element_bytes(layout);
+  return {static_cast<const char*>(data), layout.batch * bytes, layout.head * bytes,
+          layout.row * bytes};
+}
+
+CommonParams Operands::common(const Variant& variant, const schedule::Schedule& schedule,
+                              const rules::MaskSummary& mask, int queries) const {
+  const rules::Dropout dropout{problem.dropped_steps, buffers.dropout_state};
+  return {.schedule = schedule,
+          .group_size = problem.group_size(),
+          .scores = {.scores = problem.scores,
+                     .tangent_factor = variant.softcap ? problem.scores.cap_factor() : 0,
+                     .dropout = dropout,
+                     .survivor_scale = dropout.survivor_scale(),
+                     .key_scale = plane(Operand::kKScale),
+                     .alibi = plane(Operand::kAlibiSlopes),
+                     .bias = plane(Operand::kBias),
+                     .mask = plane(Operand::kMask)},
+          .mask = mask,
+          .bias = variant.bias == Access::kStaged ? map(Operand::kBias, queries) : TensorMap{}};
 }
 
 }  // namespace foveate::hopper

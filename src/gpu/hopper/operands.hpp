@@ -2,22 +2,54 @@
 #pragma once
 
 #include "core/problem.hpp"
+#include "kernels/hopper/config.hpp"
 #include "kernels/hopper/params.hpp"
 
 namespace foveate::hopper {
 
-// Both throw FOVEATE_UNSUPPORTED_LAYOUT for a tensor that the copy engine can't address.
+// Whether the copy engine can address the tensor, going by its strides.
+bool boxable(const Problem& problem, Operand operand);
+// Likewise, and the bias has both a query and a key axis.
+bool boxable_bias(const Problem& problem);
+
+// Both throw FOVEATE_UNSUPPORTED_LAYOUT for a tensor that the kernels can't reach in place.
 void check_strides(const Problem& problem);
-void check_alignment(const Problem& problem, const Buffers& buffers);
+void check_alignment(const Problem& problem, const Buffers& buffers, const Variant& variant);
 
 // For boxes of `box_rows` rows and one panel of columns.
-TensorMap tensor_map(const Problem& problem, const Buffers& buffers, Operand operand, int box_rows);
+TensorMap tensor_map(const Layout& layout, const void* data, int box_rows);
 
 // Null for an absent operand.
 template <class T>
-Strided<T> strided(const Problem& problem, const Buffers& buffers, Operand operand) {
-  const Layout& layout = problem.layouts[operand];
-  return {static_cast<T*>(buffers.data[operand]), layout.batch, layout.head, layout.row};
+Strided<T> strided(const Layout& layout, void* data) {
+  return {static_cast<T*>(data), layout.batch, layout.head, layout.row};
 }
+
+Strided<const char> in_bytes(const Layout& layout, const void* data);
+
+// The operands of one run.
+struct Operands {
+  const Problem& problem;
+  const Buffers& buffers;
+
+  TensorMap map(Operand operand, int box_rows) const {
+    return tensor_map(problem.layouts[operand], buffers.data[operand], box_rows);
+  }
+
+  template <class T>
+  Strided<T> direct(Operand operand) const {
+    return strided<T>(problem.layouts[operand], buffers.data[operand]);
+  }
+
+  rules::Plane plane(Operand operand) const { return plane_of(problem, buffers, operand); }
+
+  BoxedInputs inputs(int queries, int keys) const {
+    return {map(Operand::kQ, queries), map(Operand::kK, keys), map(Operand::kV, keys)};
+  }
+
+  // `queries` is the number in one tile or block of the kernel.
+  CommonParams common(const Variant& variant, const schedule::Schedule& schedule,
+                      const rules::MaskSummary& mask, int queries) const;
+};
 
 }  // namespace foveate::hopper

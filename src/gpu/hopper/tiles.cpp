@@ -1,141 +1,212 @@
 #include "gpu/hopper/tiles.hpp"
 
 #include <algorithm>
-#include <cstdlib>
-#include <string>
+#include <initializer_list>
 
-#include "core/error.hpp"
+#include "gpu/hopper/operands.hpp"
+#include "gpu/hopper/tune.hpp"
+#include "gpu/planned_schedule.hpp"
 
 namespace foveate::hopper {
 namespace {
 
-template <class T>
-void tune(const std::string& name, T& value) {
-  const char* text = std::getenv("FOVEATE_TUNE");
-  if (text == nullptr) return;
-  const std::string all = text;
-  const auto at = all.find(name + "=");
-  if (at != std::string::npos) value = static_cast<T>(std::atoi(text + at + name.size() + 1));
+using kernels::Folded;
+
+Folded folded_of(const Problem& problem) {
+  if (problem.has(Operand::kAlibiSlopes) || problem.has(Operand::kBias)) return Folded::kNothing;
+  if (problem.scores.softcap > 0) {
+    return rules::Scores{problem.scores.softcap}.foldable() ? Folded::kSoftcap : Folded::kNothing;
+  }
+  return problem.scores.foldable() && !problem.fp8_cache() ? Folded::kScale : Folded::kNothing;
 }
 
-void tune_shape(const std::string& k, Shape& shape) {
-  tune(k + ".groups", shape.groups);
-  tune(k + ".columns", shape.columns);
-  tune(k + ".tile", shape.tile_stages);
-  tune(k + ".head", shape.head_stages);
-  tune(k + ".value", shape.value_stages);
-}
-
-Variant variant_of(const Problem& problem) {
-  return {problem.dtype == FOVEATE_FLOAT16 ? Element::kFloat16 : Element::kBFloat16,
-          problem.head_dim, problem.value_dim, problem.scores.foldable()};
+// `best` is how the kernel would rather read a mask and a bias.
+Variant variant_of(const Problem& problem, Access best) {
+  const bool bias = problem.has(Operand::kBias);
+  const Access bias_access = boxable_bias(problem) ? best : Access::kDirect;
+  return {.element = problem.dtype == FOVEATE_FLOAT16 ? Element::kFloat16 : Element::kBFloat16,
+          .head_dim = problem.head_dim,
+          .value_dim = problem.value_dim,
+          .folded = folded_of(problem),
+          .softcap = problem.scores.softcap > 0,
+          .alibi = problem.has(Operand::kAlibiSlopes),
+          .dropout = problem.dropped_steps > 0,
+          .bias = bias ? bias_access : Access::kNone,
+          .bias_fp32 = problem.layouts[Operand::kBias].dtype == FOVEATE_FLOAT32,
+          .mask = problem.has(Operand::kMask) ? best : Access::kNone,
+          .fp8 = problem.fp8_cache()};
 }
 
 int widest(const Variant& variant) { return std::max(variant.head_dim, variant.value_dim); }
+
+bool reads_directly(const Variant& variant) {
+  return variant.bias == Access::kDirect || variant.mask == Access::kDirect;
+}
 
 template <class Config>
 bool fits(const Config& config) {
   return config.shared_bytes() <= kSharedLimit;
 }
 
-// Takes the widest block, up to the present one, that shared memory has room for.
+// Takes the widest block, up to the present one, that the variant allows and that has room.
 template <class Config>
 void narrow_to_fit(Config& config) {
-  while (!fits(config)) config.shape.columns -= 16;
+  int& columns = config.shape.columns;
+  const auto allowed = [&] {
+    if (reads_directly(config.variant) && columns > 64) return false;
+    return config.variant.mask != Access::kStaged || 128 % columns == 0;
+  };
+  while (columns > 16 && !(allowed() && fits(config))) columns -= 16;
 }
 
-// Adds one to a field of `config` if shared memory has room.
-template <class Config, class Field>
-void raise_if_room(Config& config, Field& field) {
-  const Field old = field;
-  field = static_cast<Field>(old + 1);
-  if (!fits(config)) field = old;
+// Adds one to each of these fields of `config` in turn, where shared memory has room.
+template <class Config>
+void raise_if_room(Config& config, std::initializer_list<int*> fields) {
+  for (int* field : fields) {
+    if (++* field; !fits(config)) --*field;
+  }
 }
 
 // The widest block whose `per_16_columns` registers fit in a thread beside `sums` accumulators.
-int columns_for(int sums, int per_16_columns) {
-  constexpr int kMatrixRegisters = 192;  // the rest hold addresses, masks and statistics
-  return std::min(128, (kMatrixRegisters - sums) / per_16_columns * 16);
+int columns_for(const Variant& variant, int sums, int per_16_columns) {
+  // The other registers hold addresses, masks, statistics, and whatever the rules need.
+  const int registers = variant.plain() ? 192 : 176;
+  return std::min(128, (registers - sums) / per_16_columns * 16);
 }
 
-std::string spell(bool flag) { return flag ? "true" : "false"; }
+// At small dims the softmax outlasts the products, and a third group makes each block `gain` times
+// as fast. Its taller tile wastes more rows at a sequence's end and more of a band's edge.
+int groups_for(const Problem& problem, const Variant& variant, Side side, double gain) {
+  if (widest(variant) > 64 || !variant.plain()) return 2;
+  const int sequences = problem.packed ? std::max(problem.sequences, 1) : 1;
+  const int rows = (side == Side::kQuery ? problem.rows_q : problem.rows_k) / sequences;
+  const int columns = (side == Side::kQuery ? problem.rows_k : problem.rows_q) / sequences;
+  const rules::Visibility typical{problem.band, side == Side::kQuery ? rows : columns,
+                                  side == Side::kQuery ? columns : rows};
+  const auto work = [&](int tile) {
+    const int edge = problem.band.hides_nothing() ? 0 : tile;
+    return static_cast<double>(round_up(rows, tile)) *
+           (typical.partners(side, rows / 2).size() + edge);
+  };
+  return work(3 * kGroupRows) < gain * work(2 * kGroupRows) ? 3 : 2;
+}
 
-gpu::KernelSpec spec(const std::string& kernel, const std::string& type, const Variant& variant,
-                     const Shape& shape, const std::string& rest) {
-  const char* element = variant.element == Element::kFloat16 ? "kFloat16" : "kBFloat16";
-  int experiment = 0;
-  tune(kernel.substr(0, 1) + ".x", experiment);
-  return {"foveate_" + kernel,
-          concat("#define EXP ", experiment, "\n#include \"kernels/hopper/config.hpp\"\n",
-                 "namespace foveate::hopper {\nconstexpr ", type, " kConfig{\n",
-                 "  .variant = {.element = Element::", element, ", .head_dim = ", variant.head_dim,
-                 ", .value_dim = ", variant.value_dim,
-                 ", .fold_scale = ", spell(variant.fold_scale), "},\n",
-                 "  .shape = {.groups = ", shape.groups, ", .columns = ", shape.columns,
-                 ", .tile_stages = ", shape.tile_stages, ", .head_stages = ", shape.head_stages,
-                 ", .value_stages = ", shape.value_stages, "},\n  ", rest, "};\n}\n",
-                 "#include \"kernels/hopper/", kernel, ".cuh\"\n"),
-          kTarget};
+// Whether the forward pass should take the kernel of inference. With batch_invariant, nothing here
+// may depend on the lengths; and never on the capacity, which rows_k is when the batch is ragged.
+bool gathers(const Problem& problem, int multiprocessors) {
+  const bool needed = problem.has(Operand::kPageTable) || problem.fp8_cache() ||
+                      !problem.has(Operand::kV) || problem.splits > 1 ||
+                      std::max(problem.head_dim, problem.value_dim) > kMostDim;
+  if (needed) return true;
+  const i64 tokens = i64{problem.batch_entries()} * problem.rows_q;
+  const bool fills_the_gpu = tokens * problem.heads >= i64{multiprocessors} * 2 * kGroupRows;
+  if (problem.cached()) {
+    const bool prefill = !problem.packed && problem.rows_q >= 2 * kGroupRows && fills_the_gpu;
+    return !prefill || problem.batch_invariant || !boxable(problem, Operand::kK) ||
+           !boxable(problem, Operand::kV);
+  }
+  if (problem.batch_invariant || problem.schedule != FOVEATE_SCHEDULE_AUTO) return false;
+  const bool decodes = tokens <= i64{16} * problem.sequences;
+  if (problem.ragged()) return decodes;
+  const bool long_keys = problem.rows_k >= 1024 && problem.rows_k / 8 >= problem.rows_q;
+  return (decodes && problem.group_size() > 1 &&
+          problem.sequences * i64{problem.heads} > multiprocessors) ||
+         (long_keys && (decodes || !fills_the_gpu));
+}
+
+ForwardConfig boxed_config(const Problem& problem) {
+  const Variant variant = variant_of(problem, Access::kStaged);
+  // The block's width decides the bits, and depends on the variant alone.
+  ForwardConfig config{variant,
+                       {2, columns_for(variant, padded(variant.value_dim) / 2, 12), 1, 2, 2}};
+  narrow_to_fit(config);
+  Shape& shape = config.shape;
+  shape.groups = groups_for(problem, variant, Side::kQuery, 1.13);
+  config.stage_output = true;
+  config.stage_output = fits(config);
+  raise_if_room(config, {&shape.tile_stages, &shape.head_stages, &shape.value_stages});
+  return config;
+}
+
+ForwardConfig gathered_config(const Problem& problem) {
+  const Variant variant = variant_of(problem, Access::kDirect);
+  const bool own_values = problem.has(Operand::kV);
+  const bool narrow = variant.fp8 || reads_directly(variant) || widest(variant) > 128;
+  const int columns = widest(variant) > kMostDim ? 32 : narrow ? 64 : 128;
+  // In a packed batch, one sequence may have nearly all the tokens.
+  const i64 most_tokens = problem.rows_q - (problem.packed ? problem.sequences - 1 : 0);
+  const bool tall = most_tokens * gpu::pack_of(problem) > kGroupRows && !variant.fp8 &&
+                    widest(variant) <= kMostDim;
+  const bool halved = variant.value_dim > kMostDim;
+  ForwardConfig config{
+      .variant = variant,
+      .shape = {tall || halved ? 2 : 1, columns, 1, own_values ? 1 : 2, own_values ? 1 : 0},
+      .gathered = true,
+      .values_in_keys = !own_values,
+      .halved = halved,
+      .fp8_stages = variant.fp8 ? 1 : 0};
+  // Memory's latency is what limits this kernel, so all the room goes to blocks in flight.
+  Shape& shape = config.shape;
+  if (own_values) raise_if_room(config, {&shape.head_stages, &shape.value_stages});
+  for (int stages = 2; stages < 8; ++stages) {
+    if (variant.fp8) {
+      raise_if_room(config, {&config.fp8_stages});
+    } else {
+      raise_if_room(config, {&shape.head_stages});
+      if (own_values) raise_if_room(config, {&shape.value_stages});
+    }
+    if (stages == 2) raise_if_room(config, {&shape.tile_stages});
+  }
+  return config;
 }
 
 }  // namespace
 
-ForwardConfig forward_config(const Problem& problem) {
-  const Variant variant = variant_of(problem);
-  // At small dims the softmax outlasts the products, and a third group keeps the tensor cores fed.
-  const int groups = widest(variant) <= 64 ? 3 : 2;
-  ForwardConfig config{variant, {groups, columns_for(padded(variant.value_dim) / 2, 12), 1, 2, 2}, false, false};
-  narrow_to_fit(config);
-  raise_if_room(config, config.shape.tile_stages);
-  raise_if_room(config, config.stage_output);
-  raise_if_room(config, config.shape.head_stages);
-  raise_if_room(config, config.shape.value_stages);
-  config.chain = config.shape.tile_stages > 1;
+ForwardConfig forward_config(const Problem& problem, int multiprocessors) {
+  ForwardConfig config =
+      gathers(problem, multiprocessors) ? gathered_config(problem) : boxed_config(problem);
   tune_shape("f", config.shape);
-  tune("f.chain", config.chain);
   tune("f.stage", config.stage_output);
+  tune("f.fp8", config.fp8_stages);
   return config;
 }
 
 QueryGradientConfig query_gradient_config(const Problem& problem) {
-  const Variant variant = variant_of(problem);
-  QueryGradientConfig config{variant, {2, columns_for(padded(variant.head_dim) / 2, 16), 1, 2, 2}};
+  const Variant variant = variant_of(problem, Access::kStaged);
+  const int groups = groups_for(problem, variant, Side::kQuery, 1.08);
+  const int columns = groups == 3 ? 96 : columns_for(variant, padded(variant.head_dim) / 2, 16);
+  // V is needed only at the start of a block's work, so one buffer does where room is short.
+  QueryGradientConfig config{variant, {groups, columns, 1, 2, widest(variant) > 192 ? 1 : 2}};
   narrow_to_fit(config);
-  raise_if_room(config, config.shape.head_stages);
-  raise_if_room(config, config.shape.tile_stages);
-  raise_if_room(config, config.shape.value_stages);
+  Shape& shape = config.shape;
+  if (shape.value_stages == 1) raise_if_room(config, {&shape.value_stages});
+  raise_if_room(config, {&shape.tile_stages});
   tune_shape("q", config.shape);
   return config;
 }
 
 KeyGradientConfig key_gradient_config(const Problem& problem) {
-  const Variant variant = variant_of(problem);
-  const int sums = (padded(variant.head_dim) + padded(variant.value_dim)) / 2;
-  const bool paired = sums > 128;
-  KeyGradientConfig config{variant, {2, widest(variant) <= 64 ? 128 : 64, 1, 2, 2}, paired};
-  if (paired) config.shape.columns = columns_for(padded(widest(variant)) / 2, 12);
+  const Variant variant = variant_of(problem, Access::kStaged);
+  const int groups = groups_for(problem, variant, Side::kKey, 1.15);
+  const bool paired = padded(variant.head_dim) + padded(variant.value_dim) > 256;
+  KeyGradientConfig config{variant, {groups, 64, 1, 2, 2}, paired};
   narrow_to_fit(config);
-  raise_if_room(config, config.shape.tile_stages);
-  raise_if_room(config, config.shape.head_stages);
-  raise_if_room(config, config.shape.value_stages);
+  Shape& shape = config.shape;
+  raise_if_room(config, {&shape.tile_stages, &shape.head_stages, &shape.value_stages});
   tune_shape("k", config.shape);
   tune("k.paired", config.paired);
   return config;
 }
 
-gpu::KernelSpec spec_of(const ForwardConfig& config) {
-  return spec(
-      "forward", "ForwardConfig", config.variant, config.shape,
-      concat(".chain = ", spell(config.chain), ", .stage_output = ", spell(config.stage_output)));
-}
-
-gpu::KernelSpec spec_of(const QueryGradientConfig& config) {
-  return spec("query_gradient", "QueryGradientConfig", config.variant, config.shape, "");
-}
-
-gpu::KernelSpec spec_of(const KeyGradientConfig& config) {
-  return spec("key_gradient", "KeyGradientConfig", config.variant, config.shape,
-              concat(".paired = ", spell(config.paired)));
+SquaresConfig squares_config(const Problem& problem) {
+  const bool gradient = problem.direction == FOVEATE_BACKWARD;
+  const Variant variant = variant_of(problem, gradient ? Access::kStaged : Access::kDirect);
+  SquaresConfig config{
+      variant, {widest(variant) > kMostDim ? 1 : 2, 128, 1, 1, gradient ? 1 : 0}, gradient};
+  narrow_to_fit(config);
+  raise_if_room(config, {&config.shape.head_stages});
+  tune_shape("s", config.shape);
+  return config;
 }
 
 }  // namespace foveate::hopper

@@ -1,21 +1,20 @@
-// Chooses each Hopper kernel's tiles, and spells the choice as a kernel spec. Needs no GPU.
+// Chooses each Hopper kernel's configuration. Needs no GPU.
 #pragma once
 
 #include "core/problem.hpp"
-#include "gpu/compiler.hpp"
 #include "kernels/hopper/config.hpp"
 
 namespace foveate::hopper {
 
+// Limits of the boxed kernels, and so of the backward pass; then those of the gathering kernel.
 constexpr int kMostDim = 256;
-constexpr const char* kTarget = "sm_90a";
+constexpr int kMostForwardHeadDim = 576;
+constexpr int kMostForwardValueDim = 512;
 
-ForwardConfig forward_config(const Problem& problem);
+ForwardConfig forward_config(const Problem& problem, int multiprocessors);
 QueryGradientConfig query_gradient_config(const Problem& problem);
 KeyGradientConfig key_gradient_config(const Problem& problem);
-
-gpu::KernelSpec spec_of(const ForwardConfig& config);
-gpu::KernelSpec spec_of(const QueryGradientConfig& config);
-gpu::KernelSpec spec_of(const KeyGradientConfig& config);
+// For the weights in forward, and for the bias's gradient in backward.
+SquaresConfig squares_config(const Problem& problem);
 
 }  // namespace foveate::hopper

@@ -1,71 +1,210 @@
-// Applies the score and visibility rules to a fragment of dot products. Every kernel comes here.
+// Applies the rules for scores, visibility and dropout to fragments. Every kernel comes here, so a
+// new rule is added once.
 #pragma once
 
-#include "kernels/common/fragment.cuh"
-#include "rules/scores.hpp"
-#include "schedule/work.hpp"
+#include "kernels/common/cell_set.cuh"
+#include "kernels/common/optional.cuh"
+#include "kernels/common/rows.cuh"
+#include "kernels/common/softmax.cuh"
+#include "kernels/common/variant.hpp"
 
 namespace foveate::kernels {
 
-// What a value that Logits::apply leaves must be multiplied by to give the logit.
-struct Units {
-  float natural;
-  float base2;
-};
-
-template <bool kFoldScale>
+// For a thread's two rows, which are of kSide.
+template <Variant kVariant, Side kSide>
 class Logits {
  public:
-  FOVEATE_DEVICE static Units units(const rules::Scores& scores) {
-    const float factor = kFoldScale ? scores.scale : 1.0F;
-    return {factor, factor * rules::kLog2E};
+  FOVEATE_DEVICE explicit Logits(const ScoreParams& params) : params_(params) {}
+
+  FOVEATE_DEVICE Units units() const {
+    if (kVariant.folded == Folded::kScale) return Units(params_.scores.scale);
+    return Units(kVariant.folded == Folded::kSoftcap ? params_.scores.softcap : 1.0F);
   }
 
-  // `warp_row` is the first of this warp's rows, within the sequence.
-  FOVEATE_DEVICE void begin(const rules::Visibility& visibility, Side side, int warp_row) {
+  // `columns` are the work item's. An empty block has none.
+  FOVEATE_DEVICE void begin(const rules::Visibility& visibility, const Both<Row>& rows,
+                            Range columns) {
     // Rows past the length borrow the last row's view, which keeps full blocks free of masking.
-    const int last = greater(visibility.length(side) - 1, 0);
+    const int last = greater(visibility.length(kSide) - 1, 0);
     FOVEATE_UNROLL
     for (int half = 0; half < 2; ++half) {
-      seen_[half] = visibility.partners(side, lesser(warp_row + thread_row(half), last));
+      token_[half] = lesser(rows[half].token, last);
+      seen_[half] = visibility.partners(kSide, token_[half]).meet(columns);
+      const int distance = kSide == Side::kQuery ? visibility.distance(token_[half], 0)
+                                                 : -visibility.distance(0, token_[half]);
+      own_column_[half] = distance - thread_column();
+    }
+    upper_token_ = rows[0].token;
+  }
+
+  // Follows begin(), and comes again when the query heads change.
+  FOVEATE_DEVICE void enter(const rules::Sequence& sequence, Both<int> heads) {
+    // A sequence without partners may have an index that nothing is given for.
+    if (sequence.q.length == 0 || sequence.k.length == 0) {
+      key_scale_ = slope_[0] = slope_[1] = 0;
+      return;
+    }
+    const int index = sequence.index;
+    if constexpr (kVariant.fp8) {
+      key_scale_ = params_.key_scale.given() ? *params_.key_scale.at<float>(index, heads[0]) : 1;
+    }
+    if constexpr (kVariant.dropout) stream_ = params_.dropout.stream(index, heads[0]);
+    FOVEATE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      if constexpr (kVariant.alibi) slope_[half] = *params_.alibi.at<float>(index, heads[half]);
+      if constexpr (kVariant.bias == Access::kDirect) {
+        bias_row_[half] =
+            params_.bias.at<Bias>(index, heads[half]) + token_[half] * params_.bias.stride(kSide);
+      }
+      if constexpr (kVariant.mask == Access::kDirect) {
+        mask_row_[half] = params_.mask.at<unsigned char>(index, heads[half]) +
+                          token_[half] * params_.mask.stride(kSide);
+      }
     }
   }
 
-  // Hidden cells of the block that starts at `column` become -inf.
+  // Turns the dot products of `block` into logits in units(), with -inf for hidden cells. The block
+  // has a `column`, and gives whatever is staged. With a softcap, `on_cap(cell, slope)` is told the
+  // cap's derivative.
+  template <int kColumns, class Block, class OnCap>
+  FOVEATE_DEVICE void apply(Fragment<kColumns>& dots, const Block& block, OnCap on_cap) const {
+    scale_and_cap(dots, on_cap);
+    if constexpr (kVariant.alibi) add_alibi(dots, block.column);
+    if constexpr (kVariant.bias == Access::kStaged) {
+      block.each_bias([&](Cell cell, float bias) { add_bias(dots.value[cell.index], bias); });
+    }
+    constexpr bool kReadsCells =
+        kVariant.bias == Access::kDirect || kVariant.mask == Access::kDirect;
+    const Range columns{block.column, block.column + kColumns};
+    if (kReadsCells || block.masked ||
+        ptx::any_lane(!seen_[0].covers(columns) || !seen_[1].covers(columns))) {
+      CellSet<kColumns> visible;
+      FOVEATE_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        visible.assign(half, {seen_[half].begin - block.column, seen_[half].end - block.column});
+        if constexpr (kVariant.mask == Access::kStaged) {
+          if (block.masked) visible.keep(half, block.mask_words(half));
+        }
+      }
+      dots.each([&](float& x, Cell cell) {
+        x = visible.has(cell) ? with_direct_rules(x, cell, block.column) : -ptx::infinity();
+      });
+    }
+  }
+
+  template <int kColumns, class Block>
+  FOVEATE_DEVICE void apply(Fragment<kColumns>& dots, const Block& block) const {
+    apply(dots, block, [](Cell, float) {});
+  }
+
+  // The cells of a block that dropout keeps. Rows must not be packed.
   template <int kColumns>
-  FOVEATE_DEVICE void apply(Fragment<kColumns>& dots, const rules::Scores& scores,
-                            int column) const {
-    if constexpr (!kFoldScale) dots.each([&](float& x, Cell) { x = scores.logit(x); });
-    const Range block{column, column + kColumns};
-    if (ptx::any_lane(!seen_[0].covers(block) || !seen_[1].covers(block))) hide(dots, column);
+  class Survivors {
+   public:
+    FOVEATE_DEVICE bool has(Cell cell) const { return !kVariant.dropout || kept_.has(cell); }
+    FOVEATE_DEVICE float keep(Cell cell, float x) const { return has(cell) ? x : 0; }
+
+   private:
+    friend Logits;
+    CellSet<kColumns> kept_;
+  };
+
+  template <int kColumns>
+  FOVEATE_DEVICE Survivors<kColumns> survivors(int column) const {
+    Survivors<kColumns> result;
+    if constexpr (kVariant.dropout) {
+      constexpr bool kQueries = kSide == Side::kQuery;
+      FOVEATE_UNROLL
+      for (int draw = 0; draw < kColumns / 8; ++draw) {
+        const int first = draw / 2 * 8 + draw % 2;  // of its four cells
+        const int other = column + thread_column() + Cell{first}.column();
+        const rules::RandomBits drawn = rules::Dropout::draw(
+            stream_, kQueries ? upper_token_ : other, kQueries ? other : upper_token_);
+        FOVEATE_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          const int down = i % 2 * 8;
+          const int across = i / 2 * 8;
+          result.kept_.add_if(
+              params_.dropout.keeps(drawn, kQueries ? down : across, kQueries ? across : down),
+              Cell{first + 2 * i});
+        }
+      }
+    }
+    return result;
+  }
+
+  FOVEATE_DEVICE float survivor_scale() const {
+    return kVariant.dropout ? params_.survivor_scale : 1.0F;
   }
 
  private:
-  // A bit set costs one instruction a cell, where comparing with both ends costs three.
-  template <int kColumns>
-  FOVEATE_DEVICE void hide(Fragment<kColumns>& dots, int column) const {
-    constexpr int kWords = ceil_div(kColumns / 4, 32);
-    const auto cells_before = [&](int bound) {
-      const int distance = clamped(bound - column - thread_column(), 0, kColumns);
-      return distance / 8 * 2 + lesser(distance % 8, 2);
-    };
-    u32 visible[2][kWords];
-    FOVEATE_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const int begin = cells_before(seen_[half].begin);
-      const int end = cells_before(seen_[half].end);
-      FOVEATE_UNROLL
-      for (int word = 0; word < kWords; ++word) {
-        visible[half][word] = ptx::low_bits(end - 32 * word) & ~ptx::low_bits(begin - 32 * word);
-      }
+  using Bias = Pick<kVariant.bias_fp32, float, u16>;
+
+  template <int kColumns, class OnCap>
+  FOVEATE_DEVICE void scale_and_cap(Fragment<kColumns>& dots, OnCap on_cap) const {
+    const rules::Scores& scores = params_.scores;
+    const float factor = scores.logit(kVariant.fp8 ? key_scale_ : 1.0F);
+    if constexpr (kVariant.softcap) {
+      const float tangent_factor = factor * params_.tangent_factor;
+      dots.each([&](float& x, Cell cell) {
+        const float tangent = ptx::tanh(x * tangent_factor);
+        on_cap(cell, rules::Scores::cap_slope(tangent));
+        x = kVariant.folded == Folded::kSoftcap ? tangent
+                                                : ptx::rounded_product(tangent, scores.cap(1.0F));
+      });
+    } else if constexpr (kVariant.folded == Folded::kNothing) {
+      // Unfused, so that every kernel rounds a logit alike.
+      dots.each([&](float& x, Cell) { x = ptx::rounded_product(x, factor); });
     }
-    dots.each([&](float& x, Cell cell) {
-      const u32 bit = 1U << (cell.ordinal() % 32);
-      x = (visible[cell.half()][cell.ordinal() / 32] & bit) != 0 ? x : -ptx::infinity();
+  }
+
+  template <int kColumns>
+  FOVEATE_DEVICE void add_alibi(Fragment<kColumns>& logits, int column) const {
+    const auto offset =
+        both([&](int half) { return static_cast<float>(own_column_[half] - column); });
+    logits.each([&](float& x, Cell cell) {
+      const float distance = fabsf(offset[cell.half()] - static_cast<float>(cell.column()));
+      x = fmaf(rules::Scores::alibi(slope_[cell.half()], 1.0F), distance, x);
     });
   }
 
+  FOVEATE_DEVICE static void add_bias(float& x, float bias) {
+    constexpr float kLowest16 =
+        kVariant.element == Element::kFloat16 ? rules::kLowestFloat16 : rules::kLowestBFloat16;
+    x = bias <= (kVariant.bias_fp32 ? rules::kLowestFloat32 : kLowest16) ? -ptx::infinity()
+                                                                         : x + bias;
+  }
+
+  // Only for a visible cell, which lies inside the mask and the bias.
+  FOVEATE_DEVICE float with_direct_rules(float x, Cell cell, int column) const {
+    const int other = column + thread_column() + cell.column();
+    if constexpr (kVariant.bias == Access::kDirect) {
+      const Bias bias = bias_row_[cell.half()][other * params_.bias.stride(opposite(kSide))];
+      if constexpr (kVariant.bias_fp32) {
+        add_bias(x, bias);
+      } else {
+        add_bias(x, ptx::unpack<kVariant.element>(bias).low);
+      }
+    }
+    if constexpr (kVariant.mask == Access::kDirect) {
+      if (mask_row_[cell.half()][other * params_.mask.stride(opposite(kSide))] == 0) {
+        return -ptx::infinity();
+      }
+    }
+    return x;
+  }
+
+  // The compiler drops whichever of these the variant never reads.
+  const ScoreParams& params_;
   Range seen_[2];
+  int token_[2];
+  int upper_token_;
+  int own_column_[2];  // where ALiBi's distance is 0, less thread_column()
+  float slope_[2];
+  float key_scale_;
+  rules::RandomBits stream_{};
+  const Bias* bias_row_[2] = {};
+  const unsigned char* mask_row_[2] = {};
 };
 
 }  // namespace foveate::kernels

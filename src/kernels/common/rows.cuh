@@ -7,54 +7,72 @@
 
 namespace foveate::kernels {
 
-// The 16 rows of a work item that one warp owns.
-struct WarpRows {
-  Position first;
-  int used;   // rows below this hold data; may be out of [0, 16]
-  int owned;  // rows below this are written
+// One row of a work item's tile.
+struct Row {
+  Position position;
+  int token;   // within the sequence
+  bool used;   // it holds data
+  bool owned;  // it is written
   bool faulty;
 
-  FOVEATE_DEVICE WarpRows(const schedule::WorkItem& item, Side side, int row_in_tile) {
+  // `pack` is Tiling::pack; pass a constant where it is one.
+  FOVEATE_DEVICE Row(const schedule::WorkItem& item, Side side, int row_in_tile, int pack) {
     const rules::Extent extent = item.sequence.extent(side);
     const int row = item.row + row_in_tile;
-    first = {item.sequence.batch, item.head, extent.start + row};
-    used = extent.length - row;
-    owned = extent.span - row;
+    token = row / pack;
+    position = {item.sequence.batch_of(side), item.head * pack + row % pack, extent.start + token};
+    used = token < extent.length;
+    owned = token < extent.span;
     faulty = item.sequence.faulty != 0;
-  }
-
-  FOVEATE_DEVICE bool uses(int half) const { return thread_row(half) < used; }
-  FOVEATE_DEVICE bool owns(int half) const { return thread_row(half) < owned; }
-  FOVEATE_DEVICE Position position(int half) const {
-    return {first.batch, first.head, first.row + thread_row(half)};
   }
 };
 
-// The last step for each of a thread's two rows: a factor, or zeros whatever was accumulated.
+// Something for each of a thread's two rows.
+template <class T>
+struct Both {
+  T of[2];
+
+  FOVEATE_DEVICE const T& operator[](int half) const { return of[half]; }
+};
+
+template <class Make>
+FOVEATE_DEVICE auto both(Make make) {
+  return Both<decltype(make(0))>{{make(0), make(1)}};
+}
+
+// `warp_row` is the warp's first row in the tile.
+FOVEATE_DEVICE Both<Row> thread_rows(const schedule::WorkItem& item, Side side, int warp_row,
+                                     int pack = 1) {
+  return both([&](int half) { return Row(item, side, warp_row + thread_row(half), pack); });
+}
+
+// The last step for a row: a factor, or zeros whatever was accumulated.
 struct Finish {
-  float factor[2];
-  bool blank[2];
+  float factor;
+  bool blank;
 
-  FOVEATE_DEVICE void set(const WarpRows& rows, int half, float by, bool sees_something) {
-    factor[half] = rows.faulty ? ptx::not_a_number() : by;
-    blank[half] = !rows.faulty && !(rows.uses(half) && sees_something);
-  }
+  FOVEATE_DEVICE Finish(const Row& row, float by, bool sees_something = true)
+      : factor(row.faulty ? ptx::not_a_number() : by),
+        blank(!row.faulty && !(row.used && sees_something)) {}
 
-  FOVEATE_DEVICE static Finish scaling(const WarpRows& rows, float by) {
-    Finish finish{};
-    finish.set(rows, 0, by, true);
-    finish.set(rows, 1, by, true);
-    return finish;
+  FOVEATE_DEVICE float scaled(float x) const { return blank ? 0 : x * factor; }
+
+  template <Element kElement>
+  FOVEATE_DEVICE u32 word(float low, float high) const {
+    return blank ? 0 : ptx::pack<kElement>(low * factor, high * factor);
   }
 
   // The thread's two values among columns [8 * octet, 8 * octet + 8), rounded.
   template <Element kElement, int kColumns>
   FOVEATE_DEVICE u32 word(const Fragment<kColumns>& from, int half, int octet) const {
     if (octet >= kColumns / 8) return 0;
-    const float* pair = &from.value[4 * octet + 2 * half];
-    return blank[half] ? 0 : ptx::pack<kElement>(pair[0] * factor[half], pair[1] * factor[half]);
+    return word<kElement>(from.value[4 * octet + 2 * half], from.value[4 * octet + 2 * half + 1]);
   }
 };
+
+FOVEATE_DEVICE Both<Finish> scaling(const Both<Row>& rows, float by) {
+  return both([&](int half) { return Finish(rows[half], by); });
+}
 
 // Transposes the 4 x 4 words of a quad.
 FOVEATE_DEVICE void transpose_in_quad(ptx::Words& x) {
@@ -73,19 +91,20 @@ FOVEATE_DEVICE void transpose_in_quad(ptx::Words& x) {
 
 // Each thread ends up with 8 neighbouring columns, so that stores are 16 bytes wide.
 template <Element kElement, int kDim, int kColumns>
-FOVEATE_DEVICE void store_rows(const Strided<u16>& tensor, const WarpRows& rows,
-                               const Fragment<kColumns>& from, const Finish& finish) {
+FOVEATE_DEVICE void store_rows(const Strided<u16>& tensor, const Both<Row>& rows,
+                               const Fragment<kColumns>& from, const Both<Finish>& finish,
+                               int first_column = 0) {
   FOVEATE_UNROLL
   for (int half = 0; half < 2; ++half) {
-    u16* row = tensor.at(rows.position(half));
+    u16* row = tensor.at(rows[half].position) + first_column;
     FOVEATE_UNROLL
     for (int base = 0; base < kDim; base += 32) {
       ptx::Words x;
       FOVEATE_UNROLL
-      for (int i = 0; i < 4; ++i) x.word[i] = finish.word<kElement>(from, half, base / 8 + i);
+      for (int i = 0; i < 4; ++i) x.word[i] = finish[half].word<kElement>(from, half, base / 8 + i);
       transpose_in_quad(x);
       const int column = base + 4 * thread_column();
-      if (!rows.owns(half)) continue;
+      if (!rows[half].owned) continue;
       if (base + 32 <= kDim || column + 8 <= kDim) {
         ptx::store_global(row + column, x);
       } else if (column < kDim) {

@@ -1,16 +1,28 @@
 // The running softmax of the forward pass, and its weights recomputed from the LSE for backward.
 #pragma once
 
-#include "kernels/common/logits.cuh"
+#include "kernels/common/fragment.cuh"
+#include "rules/blend.hpp"
+#include "rules/scores.hpp"
 
 namespace foveate::kernels {
+
+FOVEATE_DEVICE float natural_exp(float x) { return ptx::exp2(x * rules::kLog2E); }
+
+// What a value that Logits::apply leaves must be multiplied by to give the logit.
+struct Units {
+  float natural;
+  float base2;
+
+  FOVEATE_DEVICE explicit Units(float factor) : natural(factor), base2(factor * rules::kLog2E) {}
+};
 
 // For a thread's two rows.
 class Softmax {
  public:
   struct Total {
-    float sum;  // of the weights as they were returned; 0 when the row saw no key
-    float lse;
+    rules::Mass mass;  // its sum is 0 when the row saw no key
+    float correction;  // makes a sum over the returned weights agree with the mass
   };
 
   FOVEATE_DEVICE void begin() {
@@ -19,57 +31,64 @@ class Softmax {
   }
 
   // Turns a block of logits into weights. Earlier weights must then be multiplied by shrink().
+  // This is the critical path of the forward pass, so it has no branch.
   template <int kColumns>
   FOVEATE_DEVICE void absorb(Fragment<kColumns>& logits, Units units) {
     float top[2] = {top_[0], top_[1]};
     logits.each([&](float& x, Cell cell) { top[cell.half()] = fmaxf(top[cell.half()], x); });
-    float shift[2];
-    float fall[2];
+    Anchor anchor[2];
     FOVEATE_UNROLL
     for (int half = 0; half < 2; ++half) {
       top[half] = quad_max(top[half]);
-      // The rounding of `shift` is common to a row and cancels, provided that the old and the new
-      // shift are rounded here just as they are where they meet the logits.
-      shift[half] = ptx::rounded_product(top[half], units.base2);
-      fall[half] = ptx::rounded_product(top_[half], units.base2) - shift[half];
-    }
-    if (ptx::any_lane(huge(shift[0]) || huge(shift[1]))) {
-      float anchor[2];
-      FOVEATE_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        const bool subtract = huge(shift[half]);
-        anchor[half] = subtract && top[half] != -ptx::infinity() ? top[half] : 0;
-        fall[half] = subtract ? (top_[half] - anchor[half]) * units.base2 : fall[half];
-        shift[half] = subtract ? 0 : shift[half];
-      }
-      logits.each([&](float& x, Cell cell) { x -= anchor[cell.half()]; });
-    }
-    FOVEATE_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      top_[half] = top[half];
-      shrink_[half] = ptx::exp2(fall[half]);
+      anchor[half] = anchor_at(top[half], units);
+      // The rounding of the shift is common to a row and cancels, provided that the old shift is
+      // rounded here just as it was when it met its logits.
+      const float old_shift = ptx::rounded_product(top_[half], anchor[half].factor);
+      shrink_[half] = ptx::exp2(old_shift - anchor[half].shift);
       sum_[half] *= shrink_[half];
+      top_[half] = top[half];
     }
     logits.each([&](float& x, Cell cell) {
-      x = ptx::exp2(fmaf(x, units.base2, -shift[cell.half()]));
+      x = ptx::exp2(anchor[cell.half()].exponent(x));
       sum_[cell.half()] += x;
     });
   }
 
   FOVEATE_DEVICE float shrink(int half) const { return shrink_[half]; }
 
+  template <Element kElement>
   FOVEATE_DEVICE Total total(int half, Units units) const {
+    const float top = top_[half];
     const float sum = quad_sum(sum_[half]);
-    const float shift = ptx::rounded_product(top_[half], units.base2);
-    const float excess = huge(shift) ? 0 : fmaf(top_[half], units.base2, -shift);
-    return {sum, ptx::rounded_product(top_[half], units.natural) +
-                     (ptx::log2(sum) - excess) * rules::kLn2};
+    // The rounding of the shift leaves the top weight a little off 1. It then met its value rounded
+    // to 16 bits, and a row that is all one key would miss that value but for the correction.
+    const float top_weight =
+        top == -ptx::infinity() ? 1 : ptx::exp2(anchor_at(top, units).exponent(top));
+    const float rounding =
+        ptx::unpack<kElement>(ptx::pack<kElement>(top_weight, 0)).low - top_weight;
+    const rules::Mass mass{ptx::rounded_product(top, units.natural),
+                           sum * ptx::reciprocal(top_weight)};
+    return {mass, mass.sum * ptx::reciprocal(sum + rounding)};
   }
 
  private:
-  // Past this, the rounding of the shift could overflow the weights, so the maximum is subtracted
-  // before scaling. A row that has seen nothing yet, with a maximum of -inf, goes the same way.
-  FOVEATE_DEVICE static bool huge(float shift) { return fabsf(shift) > 262144.0F; }
+  struct Anchor {
+    float factor;
+    float shift;
+
+    FOVEATE_DEVICE float exponent(float x) const { return fmaf(x, factor, -shift); }
+  };
+
+  // Past 2^26 the rounding of the shift could overflow the weights. Logits that large are coarser
+  // than the exponential's own scale, so a power of two, whose products are exact, stands in for
+  // the factor. A row that has seen nothing yet gets a finite shift, and weights of 0.
+  FOVEATE_DEVICE static Anchor anchor_at(float top, Units units) {
+    const float shift = ptx::rounded_product(top, units.base2);
+    const float coarse = ptx::power_of_two_below(units.natural);
+    const float coarse_shift = fmaxf(top * coarse, rules::kLowestFloat32);
+    const bool huge = fabsf(shift) > 67108864.0F;
+    return {huge ? coarse : units.base2, huge ? coarse_shift : shift};
+  }
 
   float top_[2];
   float sum_[2];

@@ -2,10 +2,12 @@
 // as the constant kConfig.
 #pragma once
 
-#include "kernels/common/element.hpp"
-#include "rules/portable.hpp"
+#include "kernels/common/variant.hpp"
 
 namespace foveate::hopper {
+
+using kernels::Access;
+using kernels::Variant;
 
 constexpr int kGroupThreads = 128;
 constexpr int kGroupRows = 64;  // of one wgmma
@@ -13,6 +15,7 @@ constexpr int kWarpRows = 16;
 constexpr int kPanelColumns = 64;  // 128 bytes: the width of the swizzle
 constexpr int kSharedLimit = 227 * 1024;
 constexpr int kControlBytes = 1024;  // barriers and the work queue
+constexpr int kRuleStages = 2;       // buffers for a staged mask and bias
 
 FOVEATE_SHARED constexpr int tile_bytes(int rows, int dim) {
   return rows * round_up(dim, kPanelColumns) * 2;
@@ -21,16 +24,8 @@ FOVEATE_SHARED constexpr int tile_bytes(int rows, int dim) {
 // The columns of a fragment that holds `dim` results.
 FOVEATE_SHARED constexpr int padded(int dim) { return round_up(dim, 16); }
 
-// Follows from the problem alone.
-struct Variant {
-  Element element;
-  int head_dim;
-  int value_dim;
-  bool fold_scale;  // rules::Scores::foldable
-};
-
-// A block is one producer warpgroup and `groups` consumers. It holds a tile of rows and streams
-// blocks of `columns` past it: keys past queries, or queries past keys.
+// A block has `groups` consumer warpgroups. It holds a tile of rows and streams blocks of `columns`
+// past it: keys past queries, or queries past keys.
 struct Shape {
   int groups;
   int columns;
@@ -38,25 +33,58 @@ struct Shape {
   int head_stages;   // for the streamed operand of width head_dim: K or Q
   int value_stages;  // for the one of width value_dim: V or dO
 
-  FOVEATE_SHARED constexpr int threads() const { return (groups + 1) * kGroupThreads; }
   FOVEATE_SHARED constexpr int consumer_warps() const { return groups * 4; }
 
-  FOVEATE_SHARED constexpr int stream_bytes(const Variant& variant) const {
-    return head_stages * tile_bytes(columns, variant.head_dim) +
-           value_stages * tile_bytes(columns, variant.value_dim);
+  FOVEATE_SHARED constexpr int stream_bytes(int head_dim, int value_dim) const {
+    return head_stages * tile_bytes(columns, head_dim) +
+           value_stages * tile_bytes(columns, value_dim);
+  }
+
+  // Of a staged mask and bias, for a tile of `rows` of `side`.
+  FOVEATE_SHARED constexpr int rule_bytes(const Variant& variant, Side side, int rows) const {
+    const int queries = side == Side::kQuery ? rows : columns;
+    const int keys = side == Side::kQuery ? columns : rows;
+    const int bias = variant.bias == Access::kStaged
+                         ? tile_bytes(queries, keys * (variant.bias_fp32 ? 2 : 1))
+                         : 0;
+    const int mask = variant.mask == Access::kStaged ? rows * columns / 8 : 0;
+    return round_up(kRuleStages * (bias + mask), 1024);
   }
 };
 
 struct ForwardConfig {
   Variant variant;
   Shape shape;
-  bool chain;         // a tile's last product goes out together with the next tile's first
-  bool stage_output;  // results leave through shared memory and the copy engine
+  bool stage_output = false;  // results leave through shared memory and the copy engine
+  // Rows are gathered one by one rather than loaded as boxes. This is the kernel of inference: it
+  // follows page tables, packs a query group into a tile, and cuts keys into parts.
+  bool gathered = false;
+  bool values_in_keys = false;  // then there are no value stages
+  bool halved = false;          // two groups take the same rows, and half of the value columns each
+  int fp8_stages = 0;           // buffers for blocks of K, and of V, that are yet to be widened
 
-  FOVEATE_SHARED constexpr int rows() const { return shape.groups * kGroupRows; }
+  FOVEATE_SHARED constexpr int rows() const { return (halved ? 1 : shape.groups) * kGroupRows; }
+  FOVEATE_SHARED constexpr int producer_groups() const { return variant.fp8 ? 2 : 1; }
+  FOVEATE_SHARED constexpr int threads() const {
+    return (shape.groups + producer_groups()) * kGroupThreads;
+  }
+  // The value columns of one group.
+  FOVEATE_SHARED constexpr int out_dim() const {
+    return halved ? round_up(variant.value_dim, 2 * kPanelColumns) / 2 : variant.value_dim;
+  }
+  FOVEATE_SHARED constexpr int v_tile_dim() const { return (halved ? 2 : 1) * out_dim(); }
+  // The second half of the values may reach a panel past the keys' own columns.
+  FOVEATE_SHARED constexpr int k_tile_dim() const {
+    return values_in_keys ? greater(variant.head_dim, v_tile_dim()) : variant.head_dim;
+  }
   FOVEATE_SHARED constexpr int shared_bytes() const {
-    return shape.tile_stages * tile_bytes(rows(), variant.head_dim) + shape.stream_bytes(variant) +
-           (stage_output ? tile_bytes(rows(), variant.value_dim) : 0) + kControlBytes;
+    const int narrow_k = tile_bytes(shape.columns, ceil_div(k_tile_dim(), 2));
+    const int narrow_v = values_in_keys ? 0 : tile_bytes(shape.columns, ceil_div(v_tile_dim(), 2));
+    return shape.tile_stages * tile_bytes(rows(), variant.head_dim) +
+           shape.stream_bytes(k_tile_dim(), v_tile_dim()) + fp8_stages * (narrow_k + narrow_v) +
+           shape.rule_bytes(variant, Side::kQuery, rows()) +
+           (stage_output ? tile_bytes(rows(), variant.value_dim) : 0) +
+           (gathered ? 3 : 1) * kControlBytes;
   }
 };
 
@@ -65,9 +93,11 @@ struct QueryGradientConfig {
   Shape shape;
 
   FOVEATE_SHARED constexpr int rows() const { return shape.groups * kGroupRows; }
+  FOVEATE_SHARED constexpr int threads() const { return (shape.groups + 1) * kGroupThreads; }
   FOVEATE_SHARED constexpr int shared_bytes() const {
     const int held = tile_bytes(rows(), variant.head_dim) + tile_bytes(rows(), variant.value_dim);
-    return shape.tile_stages * held + shape.stream_bytes(variant) + kControlBytes;
+    return shape.tile_stages * held + shape.stream_bytes(variant.head_dim, variant.value_dim) +
+           shape.rule_bytes(variant, Side::kQuery, rows()) + kControlBytes;
   }
 };
 
@@ -81,11 +111,30 @@ struct KeyGradientConfig {
   bool paired;
 
   FOVEATE_SHARED constexpr int rows() const { return (paired ? 1 : shape.groups) * kGroupRows; }
+  FOVEATE_SHARED constexpr int threads() const { return (shape.groups + 1) * kGroupThreads; }
   FOVEATE_SHARED constexpr int shared_bytes() const {
     const int held = tile_bytes(rows(), variant.head_dim) + tile_bytes(rows(), variant.value_dim);
     const int statistics = round_up(shape.head_stages * shape.columns * 8, 1024);
     const int handover = paired ? kHandoverStages * kGroupRows * shape.columns * 2 : 0;
-    return shape.tile_stages * held + shape.stream_bytes(variant) + statistics + handover +
+    return shape.tile_stages * held + shape.stream_bytes(variant.head_dim, variant.value_dim) +
+           shape.rule_bytes(variant, Side::kKey, rows()) + statistics + handover + kControlBytes;
+  }
+};
+
+// The kernel whose result is shaped like the scores.
+struct SquaresConfig {
+  Variant variant;
+  Shape shape;
+  bool gradient;  // of the bias; otherwise the result is the weights, and dO and V aren't loaded
+
+  FOVEATE_SHARED constexpr int rows() const { return shape.groups * kGroupRows; }
+  FOVEATE_SHARED constexpr int threads() const { return (shape.groups + 1) * kGroupThreads; }
+  FOVEATE_SHARED constexpr int shared_bytes() const {
+    const int held = tile_bytes(rows(), variant.head_dim) +
+                     (gradient ? tile_bytes(rows(), variant.value_dim) : 0);
+    const int column_sums = shape.consumer_warps() * shape.columns * 4;
+    return shape.tile_stages * held + shape.stream_bytes(variant.head_dim, variant.value_dim) +
+           shape.rule_bytes(variant, Side::kQuery, rows()) + round_up(column_sums, 1024) +
            kControlBytes;
   }
 };

@@ -1,181 +1,181 @@
-// The forward pass. A block holds a tile of queries and streams keys and values past it, last
-// block first. Expects `constexpr ForwardConfig kConfig`.
+// The forward pass. A block holds a tile of queries and streams keys and values past it. Expects
+// `constexpr ForwardConfig kConfig`, and `Producers` from forward_boxed or forward_gathered.
 #pragma once
 
-#include "kernels/common/softmax.cuh"
-#include "kernels/hopper/pipeline.cuh"
+#include "kernels/common/row_end.cuh"
+#include "kernels/hopper/forward_shared.cuh"
 
 namespace foveate::hopper {
-
-constexpr Variant kVariant = kConfig.variant;
-constexpr Shape kShape = kConfig.shape;
-constexpr Element kElement = kVariant.element;
-constexpr int kKeys = kShape.columns;
-
-struct Shared {
-  Tile<kConfig.rows(), kVariant.head_dim> q[kShape.tile_stages];
-  Tile<kKeys, kVariant.head_dim> k[kShape.head_stages];
-  Tile<kKeys, kVariant.value_dim> v[kShape.value_stages];
-  Ring<kShape.tile_stages> q_ring;
-  Ring<kShape.head_stages> k_ring;
-  Ring<kShape.value_stages> v_ring;
-  WorkQueue work;
-
-  FOVEATE_DEVICE void init() {
-    q_ring.init(1, kShape.consumer_warps());
-    k_ring.init(1, kShape.consumer_warps());
-    v_ring.init(1, kShape.consumer_warps());
-    work.init(kShape.consumer_warps());
-  }
-
-  // One a consumer warp, after this struct, if the configuration has room for them.
-  FOVEATE_DEVICE Tile<kWarpRows, kVariant.value_dim>& staging(int warp) {
-    return reinterpret_cast<Tile<kWarpRows, kVariant.value_dim>*>(this + 1)[warp];
-  }
-};
-
-FOVEATE_DEVICE void load(Shared& shared, const ForwardParams& params) {
-  ptx::prefetch_map(&params.q);
-  ptx::prefetch_map(&params.k);
-  ptx::prefetch_map(&params.v);
-  u32 step = 0;
-  for (auto work = shared.work.first(); work; work = work.next()) {
-    const schedule::WorkItem& item = work.item();
-    const int kv_head = item.head / params.group_size;
-    const Window queries = held_window(item, Side::kQuery);
-    // A single buffer comes free too late to hide a trip to memory.
-    if (kShape.tile_stages == 1 && ptx::elect()) shared.q[0].prefetch(params.q, queries);
-    FOVEATE_NO_UNROLL
-    for (int left = work.blocks(); left > 0; --left, ++step) {
-      shared.work.report_blocks_left(left, work.blocks());
-      const int key = item.columns.begin + (left - 1) * kKeys;
-      const Window keys = streamed_window(item, Side::kKey, kv_head, key);
-      load_next(shared.k_ring, shared.k, step, params.k, keys);
-      if (left == work.blocks()) load_next(shared.q_ring, shared.q, work.count(), params.q, queries);
-      load_next(shared.v_ring, shared.v, step, params.v, keys);
-    }
-  }
-}
 
 class Consumer {
  public:
   FOVEATE_DEVICE Consumer(Shared& shared, const ForwardParams& params, int warp)
-      : shared_(shared), params_(params), warp_(warp), turns_(warp / 4) {}
+      : shared_(shared),
+        params_(params),
+        warp_(warp),
+        turns_(warp / 4),
+        logits_(params.common.scores) {}
 
   FOVEATE_DEVICE void run() {
-    WorkQueue::Cursor work = shared_.work.first();
-    if (work) start_alone(work);
-    while (work) {
+    for (auto work = shared_.work.first(); work; work = work.next()) {
+      begin(work);
+      await_keys(step_);
+      start_scores(work, step_);
+      finish_scores<0>(work, step_);
+      weights_.assign(scores_);
+
       // Each block's softmax runs under the product of the block before it with its values.
+      bool started = false;  // whether out_ holds anything of this tile
       FOVEATE_NO_UNROLL
-      while (blocks_left_ > 0) {
-        overlap_scores_with_values(work);
-        out_.each([&](float& x, Cell cell) { x *= softmax_.shrink(cell.half()); });
-        started_ = true;
-      }
-      const WorkQueue::Cursor next = work.next();
-      if (kConfig.chain && next) {
-        const kernels::Finish finish = close_rows(work);
-        begin(next);
-        overlap_scores_with_values(next);
-        store(work, finish);
-      } else {
-        start_values();
-        const kernels::Finish finish = close_rows(work);
+      for (; blocks_left_ > 0; started = true) {
+        await_keys(step_ + 1);
+        turns_.take();
+        start_scores(work, step_ + 1);
+        start_values(started);
+        turns_.pass();
+        finish_scores<1>(work, step_ + 1);
         finish_values();
-        store(work, finish);
-        if (!kConfig.chain && next) start_alone(next);
+        weights_.assign(scores_);
+        out_.each([&](float& x, Cell cell) { x *= softmax_.shrink(cell.half()); });
       }
-      started_ = false;
-      work = next;
+
+      start_values(started);
+      const Both<kernels::Finish> finish = end_rows(work.item());
+      finish_values();
+      store(work.item(), finish);
+      work.release();
     }
     if constexpr (kConfig.stage_output) ptx::wait_for_store_reads();
   }
 
  private:
-  using Logits = kernels::Logits<kVariant.fold_scale>;
+  static constexpr int kOutDim = kConfig.out_dim();
+
+  FOVEATE_DEVICE int warp_row() const { return (kConfig.halved ? warp_ % 4 : warp_) * kWarpRows; }
+  FOVEATE_DEVICE int first_out_column() const { return kConfig.halved ? warp_ / 4 * kOutDim : 0; }
+
+  FOVEATE_DEVICE Both<Row> rows(const schedule::WorkItem& item) const {
+    const int pack = kConfig.gathered ? params_.common.schedule.tiling.pack : 1;
+    return kernels::thread_rows(item, Side::kQuery, warp_row(), pack);
+  }
+
+  FOVEATE_DEVICE static bool is_part(const schedule::WorkItem& item) {
+    return kConfig.gathered && item.splits > 1;
+  }
 
   FOVEATE_DEVICE void begin(const WorkQueue::Cursor& work) {
     const schedule::WorkItem& item = work.item();
-    logits_.begin(item.visibility(params_.schedule.tiling.band), Side::kQuery,
-                  item.row + warp_ * kWarpRows);
+    const Both<Row> mine = rows(item);
+    logits_.begin(item.visibility(params_.common.schedule.tiling.band), mine, item.columns);
+    logits_.enter(item.sequence, {{mine[0].position.head, mine[1].position.head}});
     softmax_.begin();
     blocks_left_ = work.blocks();
     first_key_ = ptx::uniform(item.columns.begin);
     shared_.q_ring.await(work.count());
   }
 
-  FOVEATE_DEVICE void start_alone(const WorkQueue::Cursor& work) {
-    begin(work);
-    shared_.k_ring.await(step_);
-    start_scores(work, step_);
-    finish_scores<0>(work, step_);
-    weights_.assign(scores_);
+  // Gathered rows arrive by ordinary copies, which wgmma sees only after a fence.
+  template <class RingType>
+  FOVEATE_DEVICE static void await(RingType& ring, u32 step) {
+    ring.await(step);
+    if constexpr (kConfig.gathered) ptx::fence_async_reads();
   }
 
-  FOVEATE_DEVICE void overlap_scores_with_values(const WorkQueue::Cursor& work) {
-    shared_.k_ring.await(step_ + 1);
-    turns_.take();
-    start_scores(work, step_ + 1);
-    start_values();
-    turns_.pass();
-    finish_scores<1>(work, step_ + 1);
-    if (EXP & 1) {
-      pin(scores_);
-      shared_.v_ring.await(step_);
-    }
-    finish_values();
-    weights_.assign(scores_);
-  }
+  FOVEATE_DEVICE void await_keys(u32 step) { await(shared_.keys.ring, step); }
 
   FOVEATE_DEVICE void start_scores(const WorkQueue::Cursor& work, u32 step) {
+    const auto& k = shared_.k.wide[shared_.keys.ring.stage(step)];
     start_dots<kElement>(scores_, shared_.q[shared_.q_ring.stage(work.count())],
-                         warp_ / 4 * kGroupRows, shared_.k[shared_.k_ring.stage(step)]);
+                         warp_row() / kGroupRows * kGroupRows,
+                         k.columns_from<kVariant.head_dim>(0));
   }
 
   template <int kStillRunning>
   FOVEATE_DEVICE void finish_scores(const WorkQueue::Cursor& work, u32 step) {
+    --blocks_left_;
+    const auto block =
+        shared_.blocks.await(shared_.rules, step, first_key_ + blocks_left_ * kKeys, warp_row());
+    const auto survivors = logits_.survivors<kKeys>(block.column);
     wait_for_products<kStillRunning>(scores_);
-    shared_.k_ring.release(step);
-    if (--blocks_left_ == 0) shared_.q_ring.release(work.count());
-    logits_.apply(scores_, params_.scores, first_key_ + blocks_left_ * kKeys);
-    softmax_.absorb(scores_, Logits::units(params_.scores));
+    if constexpr (kOwnValues) shared_.keys.ring.release(step);
+    if (blocks_left_ == 0) shared_.q_ring.release(work.count());
+    logits_.apply(scores_, block);
+    shared_.blocks.release(step);
+    softmax_.absorb(scores_, logits_.units());
+    scores_.each([&](float& x, Cell cell) { x = survivors.keep(cell, x); });
   }
 
-  FOVEATE_DEVICE void start_values() {
-    shared_.v_ring.await(step_);
-    start_weighted_sum(out_, weights_, shared_.v[shared_.v_ring.stage(step_)], started_);
+  FOVEATE_DEVICE void start_values(bool add) {
+    if constexpr (kOwnValues) await(shared_.values.ring, step_);
+    const auto& values =
+        kOwnValues ? shared_.v.wide[shared_.values.ring.stage(step_)].columns_from<kOutDim>(
+                         first_out_column())
+                   : shared_.k.wide[shared_.keys.ring.stage(step_)].columns_from<kOutDim>(
+                         first_out_column());
+    start_weighted_sum(out_, weights_, values, add);
   }
 
   FOVEATE_DEVICE void finish_values() {
     wait_for_products<0>(out_, weights_);
-    shared_.v_ring.release(step_++);
+    if constexpr (kOwnValues) {
+      shared_.values.ring.release(step_++);
+    } else {
+      shared_.keys.ring.release(step_++);
+    }
   }
 
-  // Writes the LSE, and says how to normalise the rows.
-  FOVEATE_DEVICE kernels::Finish close_rows(const WorkQueue::Cursor& work) const {
-    const kernels::WarpRows rows(work.item(), Side::kQuery, warp_ * kWarpRows);
-    kernels::Finish finish{};
+  // Writes each row's LSE, or a part's mass, and says how to scale the row.
+  FOVEATE_DEVICE Both<kernels::Finish> end_rows(const schedule::WorkItem& item) const {
+    const Both<Row> mine = rows(item);
+    const bool writer = kernels::thread_column() == 0 && first_out_column() == 0;
+    return kernels::both([&](int half) {
+      const Row& row = mine[half];
+      const auto [mass, correction] = softmax_.total<kElement>(half, logits_.units());
+      kernels::Finish finish(row, 1, mass.sum != 0);
+      if (!is_part(item)) {
+        finish = kernels::end_row(params_.results, row, mass, writer);
+      } else if (writer && row.owned) {
+        params_.partials.mass(item.slot, warp_row() + kernels::thread_row(half)) = mass;
+      }
+      finish.factor *= correction * logits_.survivor_scale();
+      if (kVariant.fp8 && row.used && params_.value_scale.given()) {
+        finish.factor *= *params_.value_scale.at<float>(item.sequence.index, row.position.head);
+      }
+      return finish;
+    });
+  }
+
+  FOVEATE_DEVICE void store(const schedule::WorkItem& item, const Both<kernels::Finish>& finish) {
+    const Strided<u16>& out = params_.results.out;
+    if constexpr (kConfig.stage_output) {
+      const Window window{Row(item, Side::kQuery, warp_row(), 1).position,
+                          item.sequence.q.span - item.row - warp_row()};
+      store_rows_staged<kElement>(params_.out, shared_.staging[warp_], window, out_, finish);
+    } else if (is_part(item)) {
+      store_part(item, finish);
+    } else if (first_out_column() == 0) {
+      kernels::store_rows<kElement, kOutDim>(out, rows(item), out_, finish);
+    } else {
+      kernels::store_rows<kElement, kVariant.value_dim - kOutDim>(out, rows(item), out_, finish,
+                                                                  kOutDim);
+    }
+  }
+
+  FOVEATE_DEVICE void store_part(const schedule::WorkItem& item,
+                                 const Both<kernels::Finish>& finish) {
+    const Both<Row> mine = rows(item);
     FOVEATE_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const auto [sum, lse] = softmax_.total(half, Logits::units(params_.scores));
-      finish.set(rows, half, ptx::reciprocal(sum), sum != 0);
-      if (params_.lse.data != nullptr && kernels::thread_column() == 0 && rows.owns(half)) {
-        const float result = finish.blank[half] ? -ptx::infinity() : lse;
-        *params_.lse.at(rows.position(half)) = rows.faulty ? ptx::not_a_number() : result;
+      if (!mine[half].owned) continue;
+      float* row = params_.partials.row_of(item.slot, warp_row() + kernels::thread_row(half)) +
+                   first_out_column() + kernels::thread_column();
+      FOVEATE_UNROLL
+      for (int octet = 0; octet < padded(kOutDim) / 8; ++octet) {
+        const float* pair = &out_.value[4 * octet + 2 * half];
+        *reinterpret_cast<ptx::Pair*>(row + 8 * octet) = {finish[half].scaled(pair[0]),
+                                                          finish[half].scaled(pair[1])};
       }
     }
-    return finish;
-  }
-
-  FOVEATE_DEVICE void store(const WorkQueue::Cursor& work, const kernels::Finish& finish) {
-    const kernels::WarpRows rows(work.item(), Side::kQuery, warp_ * kWarpRows);
-    if constexpr (kConfig.stage_output) {
-      store_rows_staged<kElement>(params_.out_map, shared_.staging(warp_), rows, out_, finish);
-    } else {
-      kernels::store_rows<kElement, kVariant.value_dim>(params_.out, rows, out_, finish);
-    }
-    work.release();
   }
 
   Shared& shared_;
@@ -185,21 +185,19 @@ class Consumer {
   u32 step_ = 0;  // the block whose weights wait for their values
   int blocks_left_ = 0;
   int first_key_ = 0;
-  bool started_ = false;  // whether out_ holds anything of this tile
-  Logits logits_;
+  kernels::Logits<kVariant, Side::kQuery> logits_;
   kernels::Softmax softmax_;
   Fragment<kKeys> scores_;
   Packed<kElement, kKeys> weights_;
-  Fragment<padded(kVariant.value_dim)> out_;
+  Fragment<padded(kOutDim)> out_;
 };
 
-extern "C" __global__ void __launch_bounds__(kShape.threads(), 1)
+extern "C" __global__ void __launch_bounds__(kConfig.threads(), 1)
     foveate_forward(const __grid_constant__ ForwardParams params) {
-  static_assert(sizeof(Shared) + (kConfig.stage_output ? tile_bytes(kConfig.rows(), kVariant.value_dim) : 0) <=
-                kConfig.shared_bytes());
   Shared& shared = ptx::dynamic_shared<Shared>();
-  run_roles<kShape.groups>(
-      shared, params.schedule, [&] { load(shared, params); },
+  run_roles<kShape.groups, kConfig.producer_groups()>(
+      shared, [&] { Producers::schedule(shared, params); },
+      [&](int warp) { Producers::produce(shared, params, warp); },
       [&](int warp) { Consumer(shared, params, warp).run(); });
 }
 

@@ -2,8 +2,7 @@
 // past it, so the score matrix is transposed here. Expects `constexpr KeyGradientConfig kConfig`.
 #pragma once
 
-#include "kernels/common/softmax.cuh"
-#include "kernels/hopper/pipeline.cuh"
+#include "kernels/hopper/slopes.cuh"
 
 namespace foveate::hopper {
 
@@ -12,30 +11,30 @@ constexpr Shape kShape = kConfig.shape;
 constexpr Element kElement = kVariant.element;
 constexpr int kQueries = kShape.columns;
 
-using Block = Fragment<kQueries>;
-using PackedBlock = Packed<kElement, kQueries>;
+using QueryBlocks = Blocks<kVariant, Side::kKey, kConfig.rows(), kQueries>;
+using Scores = Fragment<kQueries>;
+using PackedScores = Packed<kElement, kQueries>;
 
-struct alignas(16) BlockStatistics {
-  float shift[kQueries];
-  float delta[kQueries];
-};
-
-// A block of weights on its way from one group of a pair to the other, thread to thread.
+// A block of weights on its way from one group of a pair to the other, thread to thread. Each is
+// multiplied by the softcap's derivative, and has its sign bit set if dropout dropped it.
 struct Handover {
-  ptx::Words words[kConfig.paired ? PackedBlock::kSize / 4 : 1][kConfig.paired ? kGroupThreads : 1];
+  ptx::Words words[PackedScores::kSize / 4][kGroupThreads];
 };
 
 struct Shared {
-  Tile<kConfig.rows(), kVariant.head_dim> k[kShape.tile_stages];
-  Tile<kConfig.rows(), kVariant.value_dim> v[kShape.tile_stages];
-  Tile<kQueries, kVariant.head_dim> q[kShape.head_stages];
-  Tile<kQueries, kVariant.value_dim> dout[kShape.value_stages];
-  BlockStatistics statistics[kShape.head_stages];  // travel with q
-  Handover handover[KeyGradientConfig::kHandoverStages];
+  Some<Tile<kConfig.rows(), kVariant.head_dim>, kShape.tile_stages> k;
+  Some<Tile<kConfig.rows(), kVariant.value_dim>, kShape.tile_stages> v;
+  Some<Tile<kQueries, kVariant.head_dim>, kShape.head_stages> q;
+  Some<Tile<kQueries, kVariant.value_dim>, kShape.value_stages> dout;
+  [[no_unique_address]] QueryBlocks::Buffers rules;
+  [[no_unique_address]] Some<Handover, kConfig.paired ? KeyGradientConfig::kHandoverStages : 0>
+      handover;
+  ColumnTerms<kQueries> terms[kShape.head_stages];  // travel with q
   Ring<kShape.tile_stages> held_ring;
   Ring<kShape.head_stages> q_ring;
   Ring<kShape.value_stages> dout_ring;
   Ring<KeyGradientConfig::kHandoverStages> handover_ring;
+  QueryBlocks blocks;
   WorkQueue work;
 
   FOVEATE_DEVICE void init() {
@@ -43,48 +42,53 @@ struct Shared {
     q_ring.init(1 + 32, kShape.consumer_warps());
     dout_ring.init(1, kShape.consumer_warps());
     handover_ring.init(kGroupThreads, 4);
+    blocks.init(kConfig.rows() / kWarpRows);
     work.init(kShape.consumer_warps());
   }
 };
 static_assert(sizeof(Shared) <= kConfig.shared_bytes());
 
 // A sequence's statistics start at any alignment, so the lanes copy them word by word.
-FOVEATE_DEVICE void load_statistics(BlockStatistics& to, const RowStatistics& from,
-                                    const Window& queries) {
+FOVEATE_DEVICE void load_terms(ColumnTerms<kQueries>& to, const RowStatistics& from,
+                               const Window& queries) {
   FOVEATE_UNROLL
   for (int base = 0; base < kQueries; base += 32) {
     const int i = base + ptx::lane();
     if (i >= kQueries) continue;
-    const bool read = i < queries.rows;
-    ptx::copy_word(&to.shift[i], read ? from.shift.at(queries.first) + i : from.shift.data, read);
-    ptx::copy_word(&to.delta[i], read ? from.delta.at(queries.first) + i : from.delta.data, read);
+    const int read = i < queries.rows ? 4 : 0;
+    ptx::copy_async<4>(ptx::shared_address(&to.shifts[i]), from.shift.at(queries.first) + i, read);
+    ptx::copy_async<4>(ptx::shared_address(&to.deltas[i]), from.delta.at(queries.first) + i, read);
   }
 }
 
 FOVEATE_DEVICE void load(Shared& shared, const KeyGradientParams& params) {
+  const BoxedInputs& inputs = params.inputs;
+  const int members = params.common.group_size;
   u32 step = 0;
   for (auto work = shared.work.first(); work; work = work.next()) {
     const schedule::WorkItem& item = work.item();
     if (kShape.tile_stages == 1 && ptx::elect()) {
-      shared.k[0].prefetch(params.k, held_window(item, Side::kKey));
-      shared.v[0].prefetch(params.v, held_window(item, Side::kKey));
+      shared.k[0].prefetch(inputs.k, held_window(item, Side::kKey));
+      shared.v[0].prefetch(inputs.v, held_window(item, Side::kKey));
     }
     FOVEATE_NO_UNROLL
-    for (int member = 0; member < params.group_size; ++member) {
+    for (int member = 0; member < members; ++member) {
+      QueryBlocks::Walk walk(item);
       FOVEATE_NO_UNROLL
       for (int left = work.blocks(); left > 0; --left, ++step) {
-        if (member == params.group_size - 1) shared.work.report_blocks_left(left, work.blocks());
-        const Window queries =
-            streamed_window(item, Side::kQuery, item.head * params.group_size + member,
-                            item.columns.begin + (left - 1) * kQueries);
+        if (member == members - 1) shared.work.report_blocks_left(left, work.blocks());
+        const QueryBlocks::Header block = walk.next(params.common, item);
+        const int head = item.head * members + member;
+        const Window queries = streamed_window(item, Side::kQuery, head, block.column);
+        shared.blocks.load(shared.rules, step, params.common, item, head, block);
         load_next(shared.dout_ring, shared.dout, step, params.dout, queries);
-        ptx::Barrier& full = load_next(shared.q_ring, shared.q, step, params.q, queries);
-        load_statistics(shared.statistics[shared.q_ring.stage(step)], params.statistics, queries);
+        ptx::Barrier& full = load_next(shared.q_ring, shared.q, step, inputs.q, queries);
+        load_terms(shared.terms[shared.q_ring.stage(step)], params.statistics, queries);
         full.arrive_after_copies();
         if (member == 0 && left == work.blocks()) {
           const Window keys = held_window(item, Side::kKey);
-          load_next(shared.held_ring, shared.k, work.count(), params.k, keys);
-          load_next(shared.held_ring, shared.v, work.count(), params.v, keys);
+          load_next(shared.held_ring, shared.k, work.count(), inputs.k, keys);
+          load_next(shared.held_ring, shared.v, work.count(), inputs.v, keys);
         }
       }
     }
@@ -97,13 +101,14 @@ template <Duty kDuty>
 class Consumer {
  public:
   FOVEATE_DEVICE Consumer(Shared& shared, const KeyGradientParams& params, int warp)
-      : shared_(shared), params_(params), warp_(warp) {}
+      : shared_(shared), params_(params), warp_(warp), logits_(params.common.scores) {}
 
   FOVEATE_DEVICE void run() {
+    const int members = params_.common.group_size;
     for (auto work = shared_.work.first(); work; work = work.next()) {
       const schedule::WorkItem& item = work.item();
-      const rules::Visibility visibility = item.visibility(params_.schedule.tiling.band);
-      logits_.begin(visibility, Side::kKey, item.row + warp_ * kWarpRows);
+      const rules::Visibility visibility = item.visibility(params_.common.schedule.tiling.band);
+      logits_.begin(visibility, rows(item), item.columns);
       const Range seen = group_reach(visibility, Side::kKey, item.row + group_row());
       const int first = ptx::uniform(item.columns.begin);
       held_ = shared_.held_ring.stage(work.count());
@@ -112,75 +117,90 @@ class Consumer {
 
       shared_.held_ring.await(work.count());
       FOVEATE_NO_UNROLL
-      for (int member = 0; member < params_.group_size; ++member) {
+      for (int member = 0; member < members; ++member) {
+        const int head = item.head * members + member;
+        logits_.enter(item.sequence, {{head, head}});
         FOVEATE_NO_UNROLL
-        for (int query = first + (work.blocks() - 1) * kQueries; query >= first; query -= kQueries) {
-          if constexpr (kDuty == Duty::kValues) {
-            add_to_values(query);
-          } else if constexpr (kDuty == Duty::kKeys) {
-            add_to_keys();
-          } else if (seen.meet({query, query + kQueries}).empty()) {
-            shared_.q_ring.skip(step_);
-            shared_.dout_ring.skip(step_);
-          } else {
-            add_to_both(query);
-          }
-          ++step_;
+        for (int query = first + (work.blocks() - 1) * kQueries; query >= first;
+             query -= kQueries, ++step_) {
+          add_block(query, seen);
         }
       }
       shared_.held_ring.release(work.count());
-      store(kernels::WarpRows(item, Side::kKey, warp_ * kWarpRows));
+      store(rows(item));
       work.release();
     }
   }
 
  private:
-  using Logits = kernels::Logits<kVariant.fold_scale>;
+  FOVEATE_DEVICE void add_block(int query, Range seen) {
+    if constexpr (kDuty == Duty::kKeys) {
+      add_to_keys();
+    } else {
+      const auto block = shared_.blocks.await(shared_.rules, step_, query, warp_ * kWarpRows);
+      if constexpr (kDuty == Duty::kValues) {
+        add_to_values(block);
+      } else if (seen.meet({block.column, block.column + kQueries}).empty()) {
+        shared_.blocks.release(step_);
+        shared_.q_ring.skip(step_);
+        shared_.dout_ring.skip(step_);
+      } else {
+        add_to_both(block);
+      }
+    }
+  }
 
-  FOVEATE_DEVICE void add_to_both(int query) {
-    Block weights;
-    Block slopes;  // dP, then dS
-    PackedBlock packed_weights;
-    PackedBlock packed_slopes;
+  FOVEATE_DEVICE void add_to_both(const QueryBlocks::Block& block) {
+    Scores weights;
+    Scores slopes;
+    PackedScores packed_weights;
+    PackedScores packed_slopes;
     start_scores(weights);
     start_weight_slopes(slopes);
-    finish_weights<1>(weights, query);
-    if (EXP & 4) {
-      wait_for_products<0>(slopes);
-      to_logit_slopes(slopes, [&](Cell cell) { return weights.value[cell.index]; });
-      packed_weights.assign(weights);
-      packed_slopes.assign(slopes);
-      pin(packed_slopes);
-      start_weighted_sum(dv_, packed_weights, dout());
-    } else {
-      packed_weights.assign(weights);
-      start_weighted_sum(dv_, packed_weights, dout());
-      wait_for_products<1>(slopes);
-      to_logit_slopes(slopes, [&](Cell cell) { return weights.value[cell.index]; });
-      packed_slopes.assign(slopes);
-    }
-    start_weighted_sum(dk_, packed_slopes, q());
+    const auto survivors = logits_.template survivors<kQueries>(block.column);
+    finish_weights_and_slopes(weights, slopes, logits_, block, terms(), survivors);
+    shared_.blocks.release(step_);
 
+    weights.each([&](float& x, Cell cell) { x = survivors.keep(cell, x); });
+    packed_weights.assign(weights);
+    packed_slopes.assign(slopes);
+    pin(packed_slopes);
+    start_weighted_sum(dv_, packed_weights, dout());
+    start_weighted_sum(dk_, packed_slopes, q());
     wait_for_products<1>(dv_, packed_weights);
     shared_.dout_ring.release(step_);
     wait_for_products<0>(dk_, packed_slopes);
     shared_.q_ring.release(step_);
   }
 
-  FOVEATE_DEVICE void add_to_values(int query) {
-    Block weights;
-    PackedBlock packed;
+  FOVEATE_DEVICE void add_to_values(const QueryBlocks::Block& block) {
+    Scores weights;
+    Scores handed;
+    PackedScores packed;
     start_scores(weights);
-    finish_weights<0>(weights, query);
-    packed.assign(weights);
+    const auto survivors = logits_.template survivors<kQueries>(block.column);
+    const bool large = ptx::any_lane(terms().large());
+    wait_for_products<0>(weights);
+    logits_.apply(weights, block,
+                  [&](Cell cell, float slope) { handed.value[cell.index] = slope; });
+    kernels::recompute_weights(weights, logits_.units(), large,
+                               [&](Cell cell) { return terms().shift(cell); });
+    shared_.blocks.release(step_);
     __syncwarp();
     shared_.q_ring.release(step_);
 
+    handed.each([&](float& x, Cell cell) {
+      x = weights.value[cell.index] * (kVariant.softcap ? x : 1.0F);
+      x = survivors.has(cell) ? x : -x;
+    });
+    packed.assign(handed);
     ptx::Barrier& handed_over = shared_.handover_ring.claim(step_);
     FOVEATE_UNROLL
-    for (int i = 0; i < PackedBlock::kSize; ++i) handover(i) = packed.value[i];
+    for (int i = 0; i < PackedScores::kSize; ++i) handover(i) = packed.value[i];
     handed_over.arrive();
 
+    weights.each([&](float& x, Cell cell) { x = survivors.keep(cell, x); });
+    if constexpr (kVariant.softcap || kVariant.dropout) packed.assign(weights);
     shared_.dout_ring.await(step_);
     start_weighted_sum(dv_, packed, dout());
     wait_for_products<0>(dv_, packed);
@@ -188,17 +208,19 @@ class Consumer {
   }
 
   FOVEATE_DEVICE void add_to_keys() {
-    Block slopes;
-    PackedBlock packed;
+    Scores slopes;
+    PackedScores packed;
     start_weight_slopes(slopes);
     shared_.q_ring.await(step_);
     wait_for_products<0>(slopes);
     shared_.dout_ring.release(step_);
 
     shared_.handover_ring.await(step_);
-    to_logit_slopes(slopes, [&](Cell cell) {
-      const ptx::Pair weights = ptx::unpack<kElement>(handover(cell.index / 2));
-      return cell.index % 2 == 0 ? weights.low : weights.high;
+    slopes.each([&](float& x, Cell cell) {
+      const ptx::Pair pair = ptx::unpack<kElement>(handover(cell.index / 2));
+      const float weight = cell.index % 2 == 0 ? pair.low : pair.high;
+      const float kept = kVariant.dropout && weight < 0 ? 0 : x * logits_.survivor_scale();
+      x = fabsf(weight) * (kept - terms().delta(cell));
     });
     packed.assign(slopes);
 
@@ -208,52 +230,25 @@ class Consumer {
     shared_.q_ring.release(step_);
   }
 
-  FOVEATE_DEVICE void start_scores(Block& scores) {
+  FOVEATE_DEVICE void start_scores(Scores& scores) {
     shared_.q_ring.await(step_);
     start_dots<kElement>(scores, shared_.k[held_], group_row(), q());
   }
 
-  FOVEATE_DEVICE void start_weight_slopes(Block& slopes) {
+  FOVEATE_DEVICE void start_weight_slopes(Scores& slopes) {
     shared_.dout_ring.await(step_);
     start_dots<kElement>(slopes, shared_.v[held_], group_row(), dout());
   }
 
-  template <int kStillRunning>
-  FOVEATE_DEVICE void finish_weights(Block& scores, int query) {
-    const float* shifts = statistics().shift;
-    bool large = false;
-    FOVEATE_UNROLL
-    for (int base = 0; base < kQueries; base += 32) {
-      large |= kernels::Shift{shifts[lesser(base + ptx::lane(), kQueries - 1)]}.large();
-    }
-    wait_for_products<kStillRunning>(scores);
-    logits_.apply(scores, params_.scores, query);
-    kernels::recompute_weights(scores, Logits::units(params_.scores), ptx::any_lane(large),
-                               [&](Cell cell) { return kernels::Shift{of_column(shifts, cell)}; });
-  }
-
-  template <class WeightOf>
-  FOVEATE_DEVICE void to_logit_slopes(Block& slopes, WeightOf weight_of) const {
-    const float* deltas = statistics().delta;
-    slopes.each([&](float& x, Cell cell) { x = weight_of(cell) * (x - of_column(deltas, cell)); });
-  }
-
-  FOVEATE_DEVICE void store(const kernels::WarpRows& rows) const {
+  FOVEATE_DEVICE void store(const Both<Row>& mine) const {
     if constexpr (kDuty != Duty::kKeys) {
-      kernels::store_rows<kElement, kVariant.value_dim>(params_.dv, rows, dv_,
-                                                        kernels::Finish::scaling(rows, 1));
+      kernels::store_rows<kElement, kVariant.value_dim>(params_.dv, mine, dv_,
+                                                        scaling(mine, logits_.survivor_scale()));
     }
     if constexpr (kDuty != Duty::kValues) {
       kernels::store_rows<kElement, kVariant.head_dim>(
-          params_.dk, rows, dk_, kernels::Finish::scaling(rows, params_.scores.scale));
+          params_.dk, mine, dk_, scaling(mine, params_.common.scores.scores.scale));
     }
-  }
-
-  // Reads a thread's two neighbouring columns with one instruction.
-  FOVEATE_DEVICE static float of_column(const float* values, Cell cell) {
-    const ptx::Pair pair =
-        reinterpret_cast<const ptx::Pair*>(values + kernels::thread_column())[cell.column() / 2];
-    return cell.index % 2 == 0 ? pair.low : pair.high;
   }
 
   FOVEATE_DEVICE u32& handover(int word) const {
@@ -262,18 +257,19 @@ class Consumer {
   }
 
   FOVEATE_DEVICE int group_row() const { return warp_ / 4 * kGroupRows; }
+  FOVEATE_DEVICE Both<Row> rows(const schedule::WorkItem& item) const {
+    return kernels::thread_rows(item, Side::kKey, warp_ * kWarpRows);
+  }
   FOVEATE_DEVICE const auto& q() const { return shared_.q[shared_.q_ring.stage(step_)]; }
   FOVEATE_DEVICE const auto& dout() const { return shared_.dout[shared_.dout_ring.stage(step_)]; }
-  FOVEATE_DEVICE const BlockStatistics& statistics() const {
-    return shared_.statistics[shared_.q_ring.stage(step_)];
-  }
+  FOVEATE_DEVICE const auto& terms() const { return shared_.terms[shared_.q_ring.stage(step_)]; }
 
   Shared& shared_;
   const KeyGradientParams& params_;
   int warp_;  // among those with this duty
   u32 step_ = 0;
   int held_ = 0;
-  Logits logits_;
+  kernels::Logits<kVariant, Side::kKey> logits_;
   Fragment<padded(kVariant.head_dim)> dk_;
   Fragment<padded(kVariant.value_dim)> dv_;
 };
@@ -289,11 +285,14 @@ FOVEATE_DEVICE void consume(Shared& shared, const KeyGradientParams& params, int
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kShape.threads(), 1)
+extern "C" __global__ void __launch_bounds__(kConfig.threads(), 1)
     foveate_key_gradient(const __grid_constant__ KeyGradientParams params) {
   Shared& shared = ptx::dynamic_shared<Shared>();
   run_roles<kShape.groups>(
-      shared, params.schedule, [&] { load(shared, params); },
+      shared, [&] { QueryBlocks::serve(shared.work, params.common); },
+      [&](int warp) {
+        if (warp == kLoaderWarp) load(shared, params);
+      },
       [&](int warp) { consume<kConfig.paired>(shared, params, warp); });
 }
 

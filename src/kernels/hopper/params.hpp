@@ -1,12 +1,15 @@
 // The arguments of the Hopper kernels.
 #pragma once
 
-#include "kernels/common/tensors.hpp"
-#include "rules/scores.hpp"
-#include "schedule/scheduler.hpp"
+#include "kernels/common/params.hpp"
+#include "kernels/common/variant.hpp"
+#include "rules/mask_summary.hpp"
+#include "rules/pages.hpp"
+#include "schedule/squares.hpp"
 
 namespace foveate::hopper {
 
+using kernels::RowStatistics;
 using kernels::Strided;
 
 // The copy engine's view of a tensor, for boxes of R rows. Its axes are (column, row in the box,
@@ -18,28 +21,42 @@ struct alignas(64) TensorMap {
   u64 opaque[16];
 };
 
-struct ForwardParams {
+// What every kernel takes.
+struct CommonParams {
+  schedule::Schedule schedule;
+  int group_size;  // query heads to a KV head
+  kernels::ScoreParams scores;
+  rules::MaskSummary mask;  // if the mask is staged
+  TensorMap bias;           // likewise
+};
+
+struct BoxedInputs {
   TensorMap q;
   TensorMap k;
   TensorMap v;
-  TensorMap out_map;
-  Strided<u16> out;
-  Strided<float> lse;  // may be null
-  schedule::Schedule schedule;
-  rules::Scores scores;
-  int group_size;  // query heads to a KV head
 };
 
-// What the query-gradient kernel leaves in the workspace for the key-gradient kernel.
-struct RowStatistics {
-  Strided<float> shift;
-  Strided<float> delta;  // rowsum(dO * O) - dLSE
+// Strides are in bytes.
+struct GatheredInputs {
+  Strided<const char> q;
+  Strided<const char> k;
+  Strided<const char> v;
+  rules::Pages pages;
+};
+
+struct ForwardParams {
+  CommonParams common;
+  GatheredInputs gathered;
+  kernels::Results results;
+  kernels::Partials partials;
+  rules::Plane value_scale;
+  BoxedInputs boxed;
+  TensorMap out;
 };
 
 struct QueryGradientParams {
-  TensorMap q;
-  TensorMap k;
-  TensorMap v;
+  CommonParams common;
+  BoxedInputs inputs;
   TensorMap dout_map;
   TensorMap out_map;
   Strided<const u16> out;
@@ -48,22 +65,26 @@ struct QueryGradientParams {
   Strided<const float> dlse;  // may be null
   Strided<u16> dq;
   RowStatistics statistics;
-  schedule::Schedule schedule;
-  rules::Scores scores;
-  int group_size;
 };
 
 struct KeyGradientParams {
-  TensorMap q;
-  TensorMap k;
-  TensorMap v;
+  CommonParams common;
+  BoxedInputs inputs;
   TensorMap dout;
   Strided<u16> dk;
   Strided<u16> dv;
   RowStatistics statistics;
-  schedule::Schedule schedule;
-  rules::Scores scores;
-  int group_size;
+};
+
+struct SquaresParams {
+  CommonParams common;
+  BoxedInputs inputs;
+  TensorMap dout;
+  Strided<const float> lse;
+  Strided<float> delta;
+  rules::Plane result;
+  schedule::ResultShape shape;
+  bool wide_stores;  // the result's rows are contiguous, and aligned to 16 bytes
 };
 
 }  // namespace foveate::hopper

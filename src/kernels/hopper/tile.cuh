@@ -1,6 +1,7 @@
 // Tiles in shared memory: how the copy engine fills and drains them, and products over them.
 #pragma once
 
+#include "kernels/common/optional.cuh"
 #include "kernels/common/rows.cuh"
 #include "kernels/hopper/config.hpp"
 #include "kernels/hopper/params.hpp"
@@ -9,10 +10,13 @@
 
 namespace foveate::hopper {
 
+using kernels::Both;
 using kernels::Cell;
 using kernels::Fragment;
 using kernels::Packed;
 using kernels::Position;
+using kernels::Row;
+using kernels::Some;
 
 // Where a tile lies in its tensor, and how many rows from there are its sequence's to touch.
 struct Window {
@@ -22,13 +26,14 @@ struct Window {
 
 FOVEATE_DEVICE Window held_window(const schedule::WorkItem& item, Side side) {
   const rules::Extent extent = item.sequence.extent(side);
-  return {{item.sequence.batch, item.head, extent.start + item.row}, extent.length - item.row};
+  return {{item.sequence.batch_of(side), item.head, extent.start + item.row},
+          extent.length - item.row};
 }
 
 // `column` is the block's first, and `side` that of the columns.
 FOVEATE_DEVICE Window streamed_window(const schedule::WorkItem& item, Side side, int head,
                                       int column) {
-  return {{item.sequence.batch, head, item.sequence.extent(side).start + column},
+  return {{item.sequence.batch_of(side), head, item.sequence.extent(side).start + column},
           item.columns.end - column};
 }
 
@@ -62,11 +67,26 @@ struct alignas(1024) Tile {
   // The offset of rows [16 * step, 16 * step + 16).
   FOVEATE_DEVICE static constexpr u32 row_step(int step) { return step * 16 * kRowBytes; }
 
+  // The offset of a row's `chunk`-th 16 bytes.
+  FOVEATE_DEVICE static constexpr u32 offset(u32 row, u32 chunk) {
+    return chunk / 8 * kPanelBytes + row * kRowBytes + ((chunk ^ row) % 8) * 16;
+  }
+
+  // Whole panels of this tile, as a narrower one.
+  template <int kWidth>
+  FOVEATE_DEVICE const Tile<kRows, kWidth>& columns_from(int first) const {
+    return *reinterpret_cast<const Tile<kRows, kWidth>*>(bytes +
+                                                         first / kPanelColumns * kPanelBytes);
+  }
+
   // The caller makes `done` expect kBytes.
-  FOVEATE_DEVICE void load(const TensorMap& map, const Window& window, ptx::Barrier& done) {
+  FOVEATE_DEVICE void load(const TensorMap& map, const Window& window, ptx::Barrier& done,
+                           int first_column = 0) {
     FOVEATE_UNROLL
     for (int panel = 0; panel < kPanels; ++panel) {
-      ptx::load_box(address() + panel * kPanelBytes, &map, corner(window, panel), done);
+      ptx::Corner at = corner(window, panel);
+      at.at[0] += first_column;
+      ptx::load_box(address() + panel * kPanelBytes, &map, at, done);
     }
   }
 
@@ -141,24 +161,24 @@ FOVEATE_DEVICE void start_weighted_sum(Fragment<padded(kDim)>& sum,
 // calls ptx::wait_for_store_reads before it exits.
 template <Element kElement, int kDim>
 FOVEATE_DEVICE void store_rows_staged(const TensorMap& map, Tile<kWarpRows, kDim>& staging,
-                                      const kernels::WarpRows& rows,
-                                      const Fragment<padded(kDim)>& from,
-                                      const kernels::Finish& finish) {
+                                      const Window& window, const Fragment<padded(kDim)>& from,
+                                      const Both<kernels::Finish>& finish) {
   ptx::wait_for_store_reads();
   __syncwarp();
-  const int lane = ptx::lane();
-  const u32 row = staging.address() + lane % 16 * staging.kRowBytes;
+  const u32 lane = ptx::lane();
   FOVEATE_UNROLL
   for (int step = 0; step < padded(kDim) / 16; ++step) {
     ptx::Words x;
     FOVEATE_UNROLL
-    for (int i = 0; i < 4; ++i) x.word[i] = finish.word<kElement>(from, i % 2, 2 * step + i / 2);
-    const int swizzled = (step % 4 * 2 + lane / 16) ^ (lane % 8);
-    ptx::store_matrices(row + step / 4 * staging.kPanelBytes + swizzled * 16, x);
+    for (int i = 0; i < 4; ++i)
+      x.word[i] = finish[i % 2].word<kElement>(from, i % 2, 2 * step + i / 2);
+    ptx::store_matrices(staging.address() + step / 4 * staging.kPanelBytes +
+                            staging.offset(lane % 16, step % 4 * 2 + lane / 16),
+                        x);
   }
   ptx::fence_async_reads();
   __syncwarp();
-  if (ptx::elect()) staging.store(map, {rows.first, rows.owned});
+  if (ptx::elect()) staging.store(map, window);
 }
 
 }  // namespace foveate::hopper

@@ -24,7 +24,7 @@ class Barrier {
                  : "memory");
   }
 
-  // Arrives once this thread's earlier copy_word calls have landed.
+  // Arrives once this thread's earlier copy_async calls have landed.
   FOVEATE_DEVICE void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
                  : "memory");

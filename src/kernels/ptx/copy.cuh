@@ -50,11 +50,17 @@ FOVEATE_DEVICE void fence_async_reads() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-// Copies four bytes, or writes four zeros without reading.
-FOVEATE_DEVICE void copy_word(void* to, const void* from, bool read) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from),
-               "r"(read ? 4 : 0)
-               : "memory");
+// Writes kBytes (4, 8 or 16): the first `read` of them from `from`, and zeros for the rest.
+template <int kBytes>
+FOVEATE_DEVICE void copy_async(u32 to, const void* from, int read) {
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(read)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(kBytes),
+                 "r"(read)
+                 : "memory");
+  }
 }
 
 }  // namespace foveate::ptx

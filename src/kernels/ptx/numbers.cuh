@@ -27,6 +27,18 @@ FOVEATE_DEVICE float reciprocal(float x) {
   return y;
 }
 
+// Good to about 11 bits.
+FOVEATE_DEVICE float tanh(float x) {
+  float y = 0;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// The largest power of two that doesn't exceed a positive `x`.
+FOVEATE_DEVICE float power_of_two_below(float x) {
+  return __uint_as_float(__float_as_uint(x) & 0x7f800000U);
+}
+
 // A product that the compiler may not fuse into a later sum.
 FOVEATE_DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
 
@@ -60,6 +72,16 @@ FOVEATE_DEVICE Pair unpack(u32 word) {
     pair = {__uint_as_float(word << 16U), __uint_as_float(word & 0xffff0000U)};
   }
   return pair;
+}
+
+// Two e4m3 numbers as two of kElement, exactly.
+template <Element kElement>
+FOVEATE_DEVICE u32 widen_e4m3(u16 pair) {
+  u32 halves = 0;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+  if constexpr (kElement == Element::kFloat16) return halves;
+  const Pair wide = unpack<Element::kFloat16>(halves);
+  return pack<kElement>(wide.low, wide.high);
 }
 
 }  // namespace foveate::ptx

@@ -26,6 +26,16 @@ FOVEATE_DEVICE T exchange(T value, int lane_xor) {
   return __shfl_xor_sync(kAllLanes, value, lane_xor);
 }
 
+// Bit n is lane n's condition.
+FOVEATE_DEVICE u32 ballot(bool condition) { return __ballot_sync(kAllLanes, condition); }
+FOVEATE_DEVICE int count_bits(u32 bits) { return __popc(bits); }
+FOVEATE_DEVICE int lowest_bit(u32 bits) { return __ffs(static_cast<int>(bits)) - 1; }
+
+template <class T>
+FOVEATE_DEVICE T from_lane(T value, int source) {
+  return __shfl_sync(kAllLanes, value, source);
+}
+
 // True in one lane of a converged warp.
 FOVEATE_DEVICE bool elect() {
   u32 chosen = 0;
@@ -55,7 +65,9 @@ FOVEATE_DEVICE void grow_registers() {
 
 // Programmatic dependent launch. Both do nothing in a launch that doesn't use it.
 FOVEATE_DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
-FOVEATE_DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+FOVEATE_DEVICE void wait_for_previous_kernel() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+}
 
 // Sixteen bytes, moved by one instruction.
 struct alignas(16) Words {
@@ -81,6 +93,22 @@ FOVEATE_DEVICE void store_matrices(u32 address, const Words& x) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(address),
                "r"(x.word[0]), "r"(x.word[1]), "r"(x.word[2]), "r"(x.word[3])
                : "memory");
+}
+
+// The reverse, with each matrix transposed if asked.
+template <bool kTranspose>
+FOVEATE_DEVICE Words load_matrices(u32 address) {
+  Words x;
+  if constexpr (kTranspose) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(x.word[0]), "=r"(x.word[1]), "=r"(x.word[2]), "=r"(x.word[3])
+                 : "r"(address));
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(x.word[0]), "=r"(x.word[1]), "=r"(x.word[2]), "=r"(x.word[3])
+                 : "r"(address));
+  }
+  return x;
 }
 
 }  // namespace foveate::ptx

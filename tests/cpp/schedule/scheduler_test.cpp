@@ -14,13 +14,50 @@ namespace {
 
 struct ThreadTeam {
   int index;
-  int threads;
+  std::vector<double>* brought;
   std::barrier<>* meeting;
 
   int rank() const { return index; }
-  int size() const { return threads; }
+  int size() const { return static_cast<int>(brought->size()); }
   void sync() const { meeting->arrive_and_wait(); }
+
+  template <class T>
+  Sums<T> sums(T value) const {
+    (*brought)[index] = value;
+    sync();
+    Sums<T> result{};
+    for (int other = 0; other < size(); ++other) {
+      if (other == index) result.before = result.total;
+      result.total += static_cast<T>((*brought)[other]);
+    }
+    sync();
+    return result;
+  }
 };
+
+struct Alone {
+  static int rank() { return 0; }
+  static int size() { return 1; }
+  static void sync() {}
+  template <class T>
+  static Sums<T> sums(T value) {
+    return {0, value};
+  }
+};
+
+template <class Body>
+void on_team(int threads, Body body) {
+  std::barrier meeting(threads);
+  std::vector<double> brought(threads);
+  std::vector<std::jthread> members;
+  members.reserve(threads);
+  for (int i = 0; i < threads; ++i) {
+    members.emplace_back([&, i] {
+      ThreadTeam team{i, &brought, &meeting};
+      body(team);
+    });
+  }
+}
 
 // A batch with the storage that it points to.
 struct Scene {
@@ -28,16 +65,18 @@ struct Scene {
   std::vector<int> lengths[2];
   rules::Batch batch;
   Tiling tiling{{}, Side::kQuery, 4, 3, 2, 1, 20};
+  Splitting splitting;
+  int slots = 0;  // the partial results of the latest run
   std::mt19937 random;
 
   explicit Scene(unsigned seed) : random(seed) {}
   int below(int limit) { return static_cast<int>(random() % limit); }
 
-  void draw_axis(rules::Axis& axis, int side, bool packed, bool padded) {
-    axis.rows = packed ? below(3) : below(20);
+  void draw_axis(rules::Axis& axis, int side, bool packed, bool padded, int unit) {
+    axis.rows = packed ? below(3) : below(20 * unit);
     offsets[side] = {axis.rows};
     for (int i = 0; i < batch.sequences; ++i) {
-      const int span = packed ? below(3) * below(12) : axis.rows;
+      const int span = packed ? below(3) * below(12 * unit) : axis.rows;
       offsets[side].push_back(offsets[side].back() + span);
       lengths[side].push_back(below(span + 1));
     }
@@ -48,33 +87,40 @@ struct Scene {
   void draw() {
     const bool packed = below(2) == 0;
     batch.sequences = below(9);
-    draw_axis(batch.q, 0, packed, below(3) == 0);
-    draw_axis(batch.k, 1, packed, below(3) == 0);
-    const auto bound = [&] { return below(2) == 0 ? rules::Band::kUnbounded : below(9); };
-    tiling.band = {bound(), bound(), below(2) * below(9)};
     tiling.side = below(2) == 0 ? Side::kQuery : Side::kKey;
+    // Only long sequences are cut unasked.
+    const int unit = tiling.side == Side::kQuery && below(2) == 0 ? 100 : 1;
+    tiling.columns = 3 * unit;
+    draw_axis(batch.q, 0, packed, below(3) == 0, 1);
+    draw_axis(batch.k, 1, packed, below(3) == 0, unit);
+    const auto bound = [&] { return below(2) == 0 ? rules::Band::kUnbounded : below(9); };
+    tiling.band = {bound(), bound(), below(4) == 0 ? below(9) : 0};
     tiling.sharing_heads = 1 + below(3);
     tiling.heads = tiling.sharing_heads * (1 + below(4));
     tiling.cached_columns = below(80);
+    if (tiling.side == Side::kQuery) {
+      tiling.pack = 1 + below(3);
+      splitting = {below(4), 1 + below(40)};
+    }
   }
 
   // Every item, as blocks that advance in a random order receive them.
   std::vector<WorkItem> run(Policy policy, int threads = 1) {
     std::vector<u64> dirty(Table::bytes(batch.slots()) / 8 + 1, ~0ULL);
-    const Schedule schedule{tiling, batch, policy, reinterpret_cast<Table*>(dirty.data())};
-    std::barrier meeting(threads);
-    {
-      std::vector<std::jthread> team;
-      team.reserve(threads);
-      for (int i = 0; i < threads; ++i) {
-        team.emplace_back([&, i] {
-          ThreadTeam member{i, threads, &meeting};
-          fill_table(*schedule.table, tiling, batch, member);
-        });
-      }
+    SmallTable small{};
+    const Schedule schedule{tiling, batch, policy, splitting,
+                            reinterpret_cast<Table*>(dirty.data())};
+    Table* table = schedule.table;
+    if (policy == Policy::kStaticPersistent && !batch.packed() && below(2) == 0) {
+      table = &small.table;
+      on_team(batch.sequences + 1,
+              [&](ThreadTeam& team) { fill_small_table(small, tiling, batch, splitting, team); });
+    } else {
+      on_team(threads, [&](ThreadTeam& team) { schedule.prepare(team); });
     }
-    const u32 blocks = policy == Policy::kSingleTile ? 1000 : 1 + below(7);
-    std::vector<Scheduler> schedulers;
+    slots = schedule.listed() ? table->split_units * tiling.heads : 0;
+    const u32 blocks = policy == Policy::kSingleTile ? 6000 : 1 + below(7);
+    std::vector<Scheduler<Alone, true>> schedulers;
     std::vector<u32> running;
     std::vector<WorkItem> items;
     const auto keep = [&](const WorkItem& item) {
@@ -82,7 +128,8 @@ struct Scene {
       return item.blocks > 0;
     };
     for (u32 block = 0; block < blocks; ++block) {
-      if (keep(schedulers.emplace_back(schedule, block, blocks).first())) running.push_back(block);
+      if (keep(schedulers.emplace_back(schedule, table, block, blocks, Alone{}).next()))
+        running.push_back(block);
     }
     while (!running.empty()) {
       const auto pick = running.begin() + below(static_cast<int>(running.size()));
@@ -100,20 +147,55 @@ struct Scene {
       ASSERT_TRUE(Range({0, entries}).holds(item.sequence.batch));
       ASSERT_TRUE(Range({0, tiling.heads}).holds(item.head));
       ASSERT_TRUE(Range({0, rows}).covers({extent.start, extent.start + extent.span}));
-      for (int row = item.row; row < lesser(item.row + tiling.rows, extent.span); ++row) {
-        ASSERT_EQ((++writes[{item.sequence.batch, item.head, extent.start + row}]), 1);
+      if (item.split > 0) continue;
+      for (int row = item.row; row < lesser(item.row + tiling.rows, extent.span * tiling.pack);
+           ++row) {
+        ASSERT_EQ((++writes[{item.sequence.batch, item.head, extent.start * tiling.pack + row}]),
+                  1);
       }
     }
-    ASSERT_EQ(writes.size(), static_cast<std::size_t>(entries) * tiling.heads * rows);
+    ASSERT_EQ(writes.size(), static_cast<std::size_t>(entries) * tiling.heads * rows * tiling.pack);
   }
 
-  void expect_all_partners_streamed(const WorkItem& item) const {
-    ASSERT_EQ(item.columns.begin % tiling.columns, 0);
-    ASSERT_GE(item.blocks * tiling.columns, item.columns.size());
-    ASSERT_LE(item.columns.end, item.sequence.extent(opposite(tiling.side)).length);
-    for (int row = item.row; row < item.row + tiling.rows; ++row) {
-      const Range partners = item.visibility(tiling.band).partners(tiling.side, row);
-      ASSERT_TRUE(partners.empty() || item.columns.covers(partners));
+  // The parts of a tile have neighbouring slots, and stream each of its rows' partners once.
+  void expect_each_partner_once(const std::vector<WorkItem>& items) const {
+    std::map<int, WorkItem> by_slot;
+    for (const WorkItem& item : items) {
+      if (item.splits > 1) {
+        ASSERT_TRUE(Range({0, slots}).holds(item.slot) && by_slot.emplace(item.slot, item).second);
+      }
+    }
+    ASSERT_EQ(static_cast<int>(by_slot.size()), slots);
+    if (splitting.forced == 0) {
+      ASSERT_LE(slots, splitting.most_balanced_slots());
+    }
+    for (const WorkItem& item : items) {
+      if (item.split > 0) continue;
+      std::vector<WorkItem> parts{item};
+      for (int split = 1; split < item.splits; ++split)
+        parts.push_back(by_slot.at(item.slot + split));
+      expect_parts_cover_tile(parts);
+    }
+  }
+
+  void expect_parts_cover_tile(const std::vector<WorkItem>& parts) const {
+    const WorkItem& tile = parts.front();
+    for (int row = tile.row; row < tile.row + tiling.rows; ++row) {
+      const Range partners = tile.visibility(tiling.band).partners(tiling.side, row / tiling.pack);
+      int streamed = 0;
+      int end = 0;
+      for (const WorkItem& part : parts) {
+        ASSERT_EQ(std::tuple(part.sequence.index, part.head, part.row),
+                  std::tuple(tile.sequence.index, tile.head, tile.row));
+        if (part.columns.empty()) continue;
+        ASSERT_EQ(part.columns.begin % tiling.columns, 0);
+        ASSERT_EQ(part.blocks, ceil_div(part.columns.size(), tiling.columns));
+        ASSERT_TRUE(
+            Range({end, tile.sequence.extent(opposite(tiling.side)).length}).covers(part.columns));
+        streamed += part.columns.meet(partners).size();
+        end = part.columns.end;
+      }
+      ASSERT_EQ(streamed, partners.size());
     }
   }
 
@@ -124,7 +206,7 @@ struct Scene {
   }
 };
 
-TEST(Scheduler, EveryPolicyCoversEveryRowExactlyOnce) {
+TEST(Scheduler, EveryPolicyCoversEveryTileExactlyOnce) {
   for (unsigned seed = 0; seed < 400; ++seed) {
     Scene scene(seed);
     scene.draw();
@@ -133,7 +215,7 @@ TEST(Scheduler, EveryPolicyCoversEveryRowExactlyOnce) {
       SCOPED_TRACE(testing::Message() << "seed " << seed << ", policy " << int(policy));
       const std::vector<WorkItem> items = scene.run(policy, seed % 8 == 0 ? 3 : 1);
       scene.expect_each_row_once(items);
-      for (const WorkItem& item : items) scene.expect_all_partners_streamed(item);
+      scene.expect_each_partner_once(items);
     }
   }
 }
@@ -155,6 +237,42 @@ TEST(Scheduler, LongSequencesGoFirst) {
   const std::vector<WorkItem> items = scene.run(Policy::kSingleTile);
   EXPECT_EQ(items.front().sequence.k.length, 40);
   EXPECT_EQ(items.back().sequence.k.length, 2);
+}
+
+TEST(Scheduler, BalancingFillsOneWaveWhenItCan) {
+  Scene scene(0);
+  scene.batch = {1, {1, {}, {}}, {131072, {}, {}}};
+  scene.tiling = {{}, Side::kQuery, 64, 128, 8, 1, 32768, 4};
+  scene.splitting = {0, 132};
+  const std::vector<WorkItem> items = scene.run(Policy::kStaticPersistent);
+  ASSERT_EQ(items.size(), 128U);
+  for (const WorkItem& item : items) EXPECT_EQ(item.blocks, 64);
+}
+
+TEST(Scheduler, BalancingCutsOnlyTheLongSequenceOfARaggedBatch) {
+  Scene scene(0);
+  std::vector<int> lengths(64, 1000);
+  lengths[9] = 65536;
+  scene.batch = {64, {1, {}, {}}, {65536, {}, {lengths.data(), 1}}};
+  scene.tiling = {{}, Side::kQuery, 64, 128, 8, 1, 32768, 4};
+  scene.splitting = {0, 132};
+  for (const WorkItem& item : scene.run(Policy::kDynamicPersistent)) {
+    EXPECT_EQ(item.splits > 1, item.sequence.index == 9);
+    EXPECT_LE(item.blocks, (512 + 63 * 8) * 8 / 132 / 2);
+  }
+}
+
+TEST(Scheduler, AWarpFindsEveryEntryOfALongTable) {
+  constexpr int kEntries = 300;
+  std::vector<u64> memory(Table::bytes(kEntries) / 8 + 1);
+  Table& table = *reinterpret_cast<Table*>(memory.data());
+  table.entry_count = kEntries;
+  for (int i = 0; i < kEntries; ++i) table.entries()[i].first_unit = i / 2 * 3;  // half are empty
+  on_team(3, [&](ThreadTeam& team) {
+    for (int unit = 0; unit < kEntries / 2 * 3; unit += 7) {
+      EXPECT_EQ(table.find(unit, unit % 5 == 0 ? 0 : unit / 3, team), unit / 3 * 2 + 1);
+    }
+  });
 }
 
 TEST(Scheduler, OffsetsOutOfOrderSpoilEveryRowAndReadNone) {

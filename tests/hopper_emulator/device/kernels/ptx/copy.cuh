@@ -25,8 +25,9 @@ inline void store_box(const void* map, const Corner& c, u32 from) {
 inline void wait_for_store_reads() { emulator::wait_for_stores(0); }
 inline void fence_async_reads() {}
 
-inline void copy_word(void* to, const void* from, bool read) {
-  emulator::copy_async(shared_address(to), from, 4, read ? 4 : 0);
+template <int kBytes>
+void copy_async(u32 to, const void* from, int read) {
+  emulator::copy_async(to, from, kBytes, read);
 }
 
 }  // namespace foveate::ptx

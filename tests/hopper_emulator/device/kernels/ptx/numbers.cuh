@@ -15,6 +15,8 @@ inline float flushed(float x) { return fabsf(x) < __FLT_MIN__ ? __builtin_copysi
 inline float exp2(float x) { return flushed(__builtin_exp2f(x)); }
 inline float log2(float x) { return __builtin_log2f(flushed(x)); }
 inline float reciprocal(float x) { return flushed(1 / flushed(x)); }
+inline float tanh(float x) { return __builtin_tanhf(x); }
+inline float power_of_two_below(float x) { return __builtin_ldexpf(1, __builtin_ilogbf(x)); }
 inline float rounded_product(float a, float b) { return a * b; }
 inline u32 low_bits(int count) { return static_cast<u32>((u64{1} << clamped(count, 0, 32)) - 1); }
 
@@ -45,6 +47,17 @@ u32 pack(float low, float high) {
 template <Element kElement>
 Pair unpack(u32 word) {
   return {widened<kElement>(word & 0xffffU), widened<kElement>(word >> 16U)};
+}
+
+template <Element kElement>
+u32 widen_e4m3(u16 pair) {
+  const auto value = [](int byte) {
+    if ((byte & 0x7f) == 0x7f) return not_a_number();
+    const int exponent = byte >> 3 & 15;
+    const auto mantissa = static_cast<float>((byte & 7) + (exponent > 0 ? 8 : 0));
+    return __builtin_ldexpf((byte & 0x80) != 0 ? -mantissa : mantissa, greater(exponent, 1) - 10);
+  };
+  return pack<kElement>(value(pair & 0xff), value(pair >> 8));
 }
 
 }  // namespace foveate::ptx

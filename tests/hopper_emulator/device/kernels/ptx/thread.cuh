@@ -29,6 +29,21 @@ T exchange(T value, int lane_xor) {
   return emulator::gather("shfl", value)[lane() ^ lane_xor];
 }
 
+inline u32 ballot(bool condition) {
+  const bool* conditions = emulator::gather("ballot", condition);
+  u32 bits = 0;
+  for (int i = 0; i < emulator::kLanes; ++i) bits |= conditions[i] ? 1U << i : 0;
+  return bits;
+}
+
+inline int count_bits(u32 bits) { return __builtin_popcount(bits); }
+inline int lowest_bit(u32 bits) { return __builtin_ffs(static_cast<int>(bits)) - 1; }
+
+template <class T>
+T from_lane(T value, int source) {
+  return emulator::gather("shfl.idx", value)[source & 31];
+}
+
 inline bool elect() {
   emulator::meet("elect");
   return lane() == 0;
@@ -74,6 +89,21 @@ inline void store_matrices(u32 address, const Words& x) {
     char* row = emulator::shared_memory(rows[8 * matrix + lane() / 4], 16, 16);
     reinterpret_cast<u32*>(row)[lane() % 4] = x.word[matrix];
   }
+}
+
+template <bool kTranspose>
+Words load_matrices(u32 address) {
+  const u32* rows = emulator::gather("ldmatrix", address);
+  Words x{};
+  for (int i = 0; i < 8; ++i) {
+    const int down = lane() / 4;
+    const int across = lane() % 4 * 2 + i % 2;
+    const char* row =
+        emulator::shared_memory(rows[i / 2 * 8 + (kTranspose ? across : down)], 16, 16);
+    x.word[i / 2] |= u32{reinterpret_cast<const u16*>(row)[kTranspose ? down : across]}
+                     << (i % 2 * 16);
+  }
+  return x;
 }
 
 }  // namespace foveate::ptx

@@ -1,0 +1,19 @@
+// Spells a Hopper kernel's configuration as source.
+#pragma once
+
+#include "gpu/compiler.hpp"
+#include "kernels/hopper/config.hpp"
+
+namespace foveate::hopper {
+
+constexpr const char* kTarget = "sm_90a";
+
+gpu::KernelSpec spec_of(const ForwardConfig& config);
+gpu::KernelSpec spec_of(const QueryGradientConfig& config);
+gpu::KernelSpec spec_of(const KeyGradientConfig& config);
+gpu::KernelSpec spec_of(const SquaresConfig& config);
+
+// Defines kElement, for a small kernel that needs nothing else.
+std::string element_preamble(Element element);
+
+}  // namespace foveate::hopper

@@ -1,0 +1,45 @@
+#include "gpu/hopper/squares.hpp"
+
+#include <algorithm>
+#include <cstdint>
+
+#include "gpu/hopper/plans.hpp"
+#include "gpu/hopper/tiles.hpp"
+
+namespace foveate::hopper {
+
+Squares::Squares(const Problem& problem, const gpu::DeviceInfo& device)
+    : config_(squares_config(problem)),
+      result_(config_.gradient ? Operand::kDbias : Operand::kWeights) {
+  const auto [batch, queries, heads, keys] = problem.layouts[result_].sizes;
+  shape_ = {batch, heads, queries, keys};
+  const int squares = gpu::checked_items(
+      i64{ceil_div(queries, config_.rows())} * ceil_div(keys, config_.shape.columns),
+      i64{batch} * heads);
+  blocks_ = std::min(squares, device.multiprocessors);
+}
+
+gpu::KernelRequest Squares::request() { return request_for(config_, kernel_); }
+
+void Squares::launch(const Operands& operands, schedule::Schedule schedule,
+                     const rules::MaskSummary& mask, const Strided<float>& delta,
+                     gpu::Launches& launches) const {
+  const int rows = config_.rows();
+  const int columns = config_.shape.columns;
+  schedule.tiling = {
+      operands.problem.band, Side::kQuery, rows, columns, operands.problem.heads, 1, 0};
+  const rules::Plane result = operands.plane(result_);
+  const SquaresParams params{
+      .common = operands.common(config_.variant, schedule, mask, rows),
+      .inputs = operands.inputs(rows, columns),
+      .dout = config_.gradient ? operands.map(Operand::kDout, rows) : TensorMap{},
+      .lse = operands.direct<const float>(Operand::kLse),
+      .delta = delta,
+      .result = result,
+      .shape = shape_,
+      .wide_stores = boxable(operands.problem, result_) &&
+                     reinterpret_cast<std::uintptr_t>(result.data) % 16 == 0};
+  launches.add(kernel_, blocks_, &params);
+}
+
+}  // namespace foveate::hopper

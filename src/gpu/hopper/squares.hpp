@@ -1,0 +1,27 @@
+// Launches kernels/hopper/squares.cuh: the weights in forward, the bias's gradient in backward.
+#pragma once
+
+#include "gpu/hopper/operands.hpp"
+#include "gpu/planned_schedule.hpp"
+
+namespace foveate::hopper {
+
+class Squares {
+ public:
+  Squares(const Problem& problem, const gpu::DeviceInfo& device);
+
+  gpu::KernelRequest request();
+
+  // Follows the kernel that ran `schedule`. Only the gradient needs `mask` and `delta`.
+  void launch(const Operands& operands, schedule::Schedule schedule, const rules::MaskSummary& mask,
+              const Strided<float>& delta, gpu::Launches& launches) const;
+
+ private:
+  SquaresConfig config_;
+  Operand result_;
+  schedule::ResultShape shape_;
+  unsigned blocks_;
+  gpu::Kernel kernel_;
+};
+
+}  // namespace foveate::hopper

@@ -1,0 +1,64 @@
+// The arguments of the small kernels that run before and after attention, and what they share
+// with it.
+#pragma once
+
+#include "kernels/common/tensors.hpp"
+#include "rules/blend.hpp"
+#include "rules/plane.hpp"
+#include "schedule/scheduler.hpp"
+
+namespace foveate::kernels {
+
+constexpr int kSmallKernelThreads = 256;
+constexpr int kSmallKernelSharedBytes = 64;  // for BlockTeam
+
+struct PrepareParams {
+  schedule::Schedule schedules[2];  // one a block
+};
+
+struct Results {
+  Strided<u16> out;
+  Strided<float> lse;  // may be null
+  rules::Plane sinks;
+};
+
+// The results of work items that have only a part of their keys, by slot.
+struct Partials {
+  int* count;
+  schedule::WorkItem* items;
+  rules::Mass* masses;
+  float* values;  // not divided by the mass
+  int rows;       // kept of each tile; no sequence owns more
+  int columns;    // a multiple of 16
+
+  FOVEATE_SHARED rules::Mass& mass(int slot, int row) const {
+    return masses[i64{slot} * rows + row];
+  }
+  FOVEATE_SHARED float* row_of(int slot, int row) const {
+    return values + (i64{slot} * rows + row) * columns;
+  }
+};
+
+struct MergeSplitsParams {
+  Partials partials;
+  Results results;
+  int pack;
+  int value_dim;
+};
+
+// What the query-gradient kernel leaves in the workspace, as (batch, heads, rows).
+struct RowStatistics {
+  Strided<float> shift;  // a Shift
+  Strided<float> delta;  // rowsum(dO * O) - dLSE; 0 for padding
+};
+
+struct SinkGradientParams {
+  Strided<const float> lse;
+  Strided<float> delta;
+  rules::Plane sinks;
+  rules::Plane dsinks;
+  int batch;
+  int rows;
+};
+
+}  // namespace foveate::kernels

@@ -1,0 +1,50 @@
+// What a kernel's arithmetic is specialised for, and the arguments that go with it.
+#pragma once
+
+#include "kernels/common/element.hpp"
+#include "rules/dropout.hpp"
+#include "rules/plane.hpp"
+#include "rules/scores.hpp"
+
+namespace foveate::kernels {
+
+// How a kernel comes by a mask or a bias.
+enum class Access : int {
+  kNone,
+  kDirect,  // element by element from global memory, at any strides
+  kStaged,  // a block at a time through shared memory
+};
+
+// The last positive factor of the logits can wait, and go into the exponential for free.
+enum class Folded : int { kNothing, kScale, kSoftcap };
+
+struct Variant {
+  Element element;
+  int head_dim;
+  int value_dim;
+  Folded folded;
+  bool softcap = false;
+  bool alibi = false;
+  bool dropout = false;
+  Access bias = Access::kNone;
+  bool bias_fp32 = false;
+  Access mask = Access::kNone;
+  bool fp8 = false;  // the cache is e4m3
+
+  FOVEATE_SHARED constexpr bool plain() const {
+    return !softcap && !alibi && !dropout && bias == Access::kNone && mask == Access::kNone;
+  }
+};
+
+struct ScoreParams {
+  rules::Scores scores;
+  float tangent_factor;  // scores.cap_factor(), divided on the host
+  rules::Dropout dropout;
+  float survivor_scale;  // likewise
+  rules::Plane key_scale;
+  rules::Plane alibi;
+  rules::Plane bias;
+  rules::Plane mask;
+};
+
+}  // namespace foveate::kernels

@@ -1,0 +1,249 @@
+// Which blocks of columns a work item visits, last first, and the part of the mask and the bias
+// that travels with each. A kernel's loader and consumers both take their blocks from here.
+#pragma once
+
+#include "kernels/common/logits.cuh"
+#include "kernels/hopper/roles.cuh"
+
+namespace foveate::hopper {
+
+// For tiles of kRows of kSide. It is a member of the kernel's shared memory.
+template <Variant kVariant, Side kSide, int kRows, int kColumns>
+class Blocks {
+  static constexpr bool kQueryRows = kSide == Side::kQuery;
+  static constexpr bool kMask = kVariant.mask == Access::kStaged;
+  static constexpr bool kBias = kVariant.bias == Access::kStaged;
+  static constexpr bool kStaged = kMask || kBias;
+  static constexpr int kBiasWidth = kVariant.bias_fp32 ? 2 : 1;  // in 16-bit columns
+  static constexpr int kMaskWords = ceil_div(kColumns, 32);
+  static_assert(!kMask || rules::MaskSummary::kRun % kColumns == 0);
+
+  // Bit n is about the n-th block before some end.
+  struct Survey {
+    u32 live;
+    u32 partial;
+  };
+
+ public:
+  using BiasTile =
+      Tile<kQueryRows ? kRows : kColumns, (kQueryRows ? kColumns : kRows) * kBiasWidth>;
+  struct alignas(16) MaskBits {
+    u32 row[kRows][kMaskWords];
+  };
+
+  // The large buffers, which the kernel places among its tiles.
+  struct Buffers {
+    [[no_unique_address]] Some<BiasTile, kBias ? kRuleStages : 0> bias;
+    [[no_unique_address]] Some<MaskBits, kMask ? kRuleStages : 0> mask;
+  };
+
+  struct Header {
+    int column;
+    int masked;  // the mask hides part of the block
+  };
+
+  FOVEATE_DEVICE void init(int reader_warps) {
+    if constexpr (kStaged) ring_.init(kMask ? 1 + 32 : 1, reader_warps);
+  }
+
+  // For the scheduler's warp: leaves out of an item's count the blocks that the mask empties.
+  FOVEATE_DEVICE static void count(const CommonParams& params, schedule::WorkItem& item) {
+    if constexpr (kMask) {
+      int live = 0;
+      FOVEATE_NO_UNROLL
+      for (int end = ceil_div(item.columns.size(), kColumns); end > 0; end -= 32) {
+        live += ptx::count_bits(survey(params, item, end).live);
+      }
+      __syncwarp();
+      if (ptx::lane() == 0) {
+        item.blocks = greater(live, 1);
+        if (live == 0) item.columns = {0, 0};
+      }
+    }
+  }
+
+  FOVEATE_DEVICE static void serve(WorkQueue& queue, const CommonParams& params) {
+    const schedule::Schedule& schedule = params.schedule;
+    queue.serve(schedule::Scheduler<kernels::WarpTeam, false>(schedule, schedule.table, blockIdx.x,
+                                                              gridDim.x, {}),
+                [&](schedule::WorkItem& item) { count(params, item); });
+  }
+
+  // The loader's walk over an item's blocks.
+  class Walk {
+   public:
+    FOVEATE_DEVICE explicit Walk(const schedule::WorkItem& item)
+        : end_(greater(ceil_div(item.columns.size(), kColumns), 1)) {}
+
+    FOVEATE_DEVICE Header next(const CommonParams& params, const schedule::WorkItem& item) {
+      if constexpr (kMask) {
+        if (item.columns.empty()) return {0, 0};
+        for (; ahead_.live == 0; end_ -= 32) ahead_ = survey(params, item, end_);
+        const int lane = ptx::lowest_bit(ahead_.live);
+        ahead_.live &= ahead_.live - 1;
+        return {item.columns.begin + (end_ + 31 - lane) * kColumns,
+                static_cast<int>(ahead_.partial >> lane & 1U)};
+      }
+      return {item.columns.begin + --end_ * kColumns, 0};
+    }
+
+   private:
+    int end_;
+    Survey ahead_{};
+  };
+
+  // For the loader's warp. `head` is the query head.
+  FOVEATE_DEVICE void load(Buffers& buffers, u32 step, const CommonParams& params,
+                           const schedule::WorkItem& item, int head, Header header) {
+    if constexpr (kStaged) {
+      const int stage = ring_.stage(step);
+      ptx::Barrier& full = ring_.claim(step);
+      if (ptx::elect()) {
+        headers_[stage] = header;
+        full.arrive_expecting(kBias ? BiasTile::kBytes : 0);
+        if constexpr (kBias)
+          load_bias(buffers.bias[stage], params, item, head, header.column, full);
+      }
+      if constexpr (kMask) {
+        if (header.masked != 0) load_mask(buffers.mask[stage], params, item, head, header.column);
+        full.arrive_after_copies();
+      }
+    }
+  }
+
+  // A block as a consumer warp sees it.
+  struct Block {
+    int column;
+    bool masked;
+    Buffers& buffers;
+    int stage;
+    int warp_row;
+
+    FOVEATE_DEVICE const u32* mask_words(int half) const {
+      return buffers.mask[stage].row[warp_row + kernels::thread_row(half)];
+    }
+
+    template <class Visit>
+    FOVEATE_DEVICE void each_bias(Visit visit) const {
+      const BiasTile& tile = buffers.bias[stage];
+      FOVEATE_UNROLL
+      for (int step = 0; step < kColumns / 16; ++step) {
+        ptx::Words words;
+        if constexpr (!kVariant.bias_fp32) {
+          words = ptx::load_matrices<!kQueryRows>(tile.address() + matrix_row(step));
+        }
+        FOVEATE_UNROLL
+        for (int i = 0; i < 8; ++i) {
+          const Cell cell{8 * step + i};
+          if constexpr (kVariant.bias_fp32) {
+            visit(cell, wide_bias(tile, cell));
+          } else {
+            const ptx::Pair pair = ptx::unpack<kVariant.element>(words.word[i / 2]);
+            visit(cell, i % 2 == 0 ? pair.low : pair.high);
+          }
+        }
+      }
+    }
+
+   private:
+    // The tile's rows are always queries. Sixteen columns of a fragment are four 8 x 8 matrices.
+    FOVEATE_DEVICE u32 matrix_row(int step) const {
+      const u32 lane = ptx::lane();
+      if constexpr (kQueryRows) {
+        return step / 4 * BiasTile::kPanelBytes +
+               BiasTile::offset(warp_row + lane % 16, step % 4 * 2 + lane / 16);
+      }
+      return BiasTile::row_step(step) +
+             BiasTile::offset(lane / 16 * 8 + lane % 8, warp_row / 8 + lane / 8 % 2);
+    }
+
+    FOVEATE_DEVICE float wide_bias(const BiasTile& tile, Cell cell) const {
+      // A cell's offset from its thread's first is a multiple of 8, so the swizzle repeats.
+      const u32 row = warp_row + kernels::thread_row(0);
+      const u32 near = kernels::thread_column() + cell.index % 2;
+      const u32 octet = cell.index / 4;
+      const u32 offset = kQueryRows ? BiasTile::offset(row, octet % 4 * 2 + near / 4) +
+                                          near % 4 * 4 + octet / 4 * BiasTile::kPanelBytes +
+                                          cell.half() * 8 * BiasTile::kRowBytes
+                                    : BiasTile::offset(near, row / 4 + cell.half() * 2) +
+                                          row % 4 * 4 + octet * 8 * BiasTile::kRowBytes;
+      return *reinterpret_cast<const float*>(tile.bytes + offset);
+    }
+  };
+
+  // For a consumer warp. `column` is where the block lies unless the mask skips some.
+  FOVEATE_DEVICE Block await(Buffers& buffers, u32 step, int column, int warp_row) {
+    if constexpr (kStaged) ring_.await(step);
+    Block block{column, false, buffers, ring_.stage(step), warp_row};
+    if constexpr (kMask) {
+      block.column = ptx::uniform(headers_[block.stage].column);
+      block.masked = ptx::uniform(headers_[block.stage].masked) != 0;
+    }
+    return block;
+  }
+
+  FOVEATE_DEVICE void release(u32 step) {
+    if constexpr (kStaged) {
+      __syncwarp();
+      ring_.release(step);
+    }
+  }
+
+ private:
+  // A key tile takes the same blocks for every head of its group.
+  FOVEATE_DEVICE static Survey survey(const CommonParams& params, const schedule::WorkItem& item,
+                                      int end) {
+    const rules::MaskSummary& mask = params.mask;
+    const int block = end - 1 - ptx::lane();
+    bool live = false;
+    bool partial = false;
+    if (block >= 0) {
+      const int column = item.columns.begin + block * kColumns;
+      const Range columns{column, lesser(column + kColumns, item.columns.end)};
+      const Range rows{item.row, lesser(item.row + kRows, item.sequence.extent(kSide).length)};
+      const int members = kQueryRows ? 1 : params.group_size;
+      FOVEATE_NO_UNROLL
+      for (int member = 0; member < members;
+           member += mask.heads == 1 ? members : mask.heads_an_entry) {
+        const rules::Cover cover =
+            mask.cover(mask.plane_of(item.sequence.index, item.head * members + member),
+                       kQueryRows ? rows : columns, kQueryRows ? columns : rows);
+        live = live || cover != rules::Cover::kEmpty;
+        partial = partial || cover != rules::Cover::kFull;
+      }
+    }
+    return {ptx::ballot(live), ptx::ballot(partial)};
+  }
+
+  FOVEATE_DEVICE static void load_mask(MaskBits& bits, const CommonParams& params,
+                                       const schedule::WorkItem& item, int head, int column) {
+    constexpr int kBytes = 4 * kMaskWords;
+    const rules::MaskSummary& mask = params.mask;
+    const int rows = item.sequence.extent(kSide).length - item.row;
+    const u32* first = mask.run(mask.plane_of(item.sequence.index, head), kSide, item.row, column) +
+                       column % rules::MaskSummary::kRun / 32;
+    const int row_words = mask.size(kSide) == 1 ? 0 : rules::MaskSummary::kRun / 32;
+    FOVEATE_UNROLL
+    for (int base = 0; base < kRows; base += 32) {
+      const int row = base + ptx::lane();
+      ptx::copy_async<kBytes>(ptx::shared_address(bits.row[row]), first + row * row_words,
+                              row < rows ? kBytes : 0);
+    }
+  }
+
+  FOVEATE_DEVICE static void load_bias(BiasTile& tile, const CommonParams& params,
+                                       const schedule::WorkItem& item, int head, int column,
+                                       ptx::Barrier& full) {
+    const rules::Plane& bias = params.scores.bias;
+    const int query = kQueryRows ? item.row : column;
+    const Position first{bias.batch_stride == 0 ? 0 : item.sequence.index,
+                         bias.head_stride == 0 ? 0 : head / bias.heads_an_entry, query};
+    tile.load(params.bias, {first, item.sequence.q.length - query}, full,
+              (kQueryRows ? column : item.row) * kBiasWidth);
+  }
+
+  Ring<kRuleStages> ring_;
+  Header headers_[kRuleStages];
+};
+
+}  // namespace foveate::hopper

@@ -1,0 +1,45 @@
+// The forward kernel's producers when the copy engine loads whole tiles.
+#pragma once
+
+#include "kernels/hopper/forward_shared.cuh"
+
+namespace foveate::hopper {
+
+struct Producers {
+  FOVEATE_DEVICE static void schedule(Shared& shared, const ForwardParams& params) {
+    KeyBlocks::serve(shared.work, params.common);
+  }
+
+  FOVEATE_DEVICE static void produce(Shared& shared, const ForwardParams& params, int warp) {
+    if (warp != kLoaderWarp) return;
+    const BoxedInputs& inputs = params.boxed;
+    ptx::prefetch_map(&inputs.q);
+    ptx::prefetch_map(&inputs.k);
+    ptx::prefetch_map(&inputs.v);
+    u32 step = 0;
+    for (auto work = shared.work.first(); work; work = work.next()) {
+      const schedule::WorkItem& item = work.item();
+      const int kv_head = item.head / params.common.group_size;
+      // A single buffer comes free too late to hide a trip to memory.
+      if (kShape.tile_stages == 1 && ptx::elect()) {
+        shared.q[0].prefetch(inputs.q, held_window(item, Side::kQuery));
+      }
+      KeyBlocks::Walk walk(item);
+      FOVEATE_NO_UNROLL
+      for (int left = work.blocks(); left > 0; --left, ++step) {
+        shared.work.report_blocks_left(left, work.blocks());
+        const KeyBlocks::Header block = walk.next(params.common, item);
+        const Window keys = streamed_window(item, Side::kKey, kv_head, block.column);
+        load_next(shared.keys.ring, shared.k.wide, step, inputs.k, keys);
+        if (left == work.blocks()) {
+          load_next(shared.q_ring, shared.q, work.count(), inputs.q,
+                    held_window(item, Side::kQuery));
+        }
+        shared.blocks.load(shared.rules, step, params.common, item, item.head, block);
+        load_next(shared.values.ring, shared.v.wide, step, inputs.v, keys);
+      }
+    }
+  }
+};
+
+}  // namespace foveate::hopper

@@ -1,0 +1,61 @@
+// Loads for the backward kernels that hold a tile of Q and dO and stream K and V past it.
+#pragma once
+
+#include "kernels/hopper/blocks.cuh"
+
+namespace foveate::hopper {
+
+// Without kGradient there is no dO and no V.
+template <Variant kVariant, Shape kShape, bool kGradient>
+struct QueryHolder {
+  static constexpr int kRows = kShape.groups * kGroupRows;
+  static constexpr int kKeys = kShape.columns;
+  using KeyBlocks = Blocks<kVariant, Side::kQuery, kRows, kKeys>;
+
+  Some<Tile<kRows, kVariant.head_dim>, kShape.tile_stages> q;
+  [[no_unique_address]] Some<Tile<kRows, kVariant.value_dim>, kGradient ? kShape.tile_stages : 0>
+      dout;
+  Some<Tile<kKeys, kVariant.head_dim>, kShape.head_stages> k;
+  [[no_unique_address]] Some<Tile<kKeys, kVariant.value_dim>, kShape.value_stages> v;
+  [[no_unique_address]] typename KeyBlocks::Buffers rules;
+  Ring<kShape.tile_stages> q_ring;
+  Ring<kShape.tile_stages> dout_ring;
+  Ring<kShape.head_stages> k_ring;
+  Ring<greater(kShape.value_stages, 1)> v_ring;
+  KeyBlocks blocks;
+  WorkQueue work;
+
+  FOVEATE_DEVICE void init() {
+    q_ring.init(1, kShape.consumer_warps());
+    dout_ring.init(1, kShape.consumer_warps());
+    k_ring.init(1, kShape.consumer_warps());
+    v_ring.init(1, kShape.consumer_warps());
+    blocks.init(kShape.consumer_warps());
+    work.init(kShape.consumer_warps());
+  }
+
+  // For the loader's warp. This is the `held`-th tile, and `step` counts blocks.
+  FOVEATE_DEVICE void load(const WorkQueue::Cursor& cursor, u32 held, u32& step,
+                           const CommonParams& params, const BoxedInputs& inputs,
+                           const TensorMap& dout_map) {
+    const schedule::WorkItem& item = cursor.item();
+    const int kv_head = item.head / params.group_size;
+    typename KeyBlocks::Walk walk(item);
+    FOVEATE_NO_UNROLL
+    for (int left = cursor.blocks(); left > 0; --left, ++step) {
+      work.report_blocks_left(left, cursor.blocks());
+      const auto block = walk.next(params, item);
+      const Window keys = streamed_window(item, Side::kKey, kv_head, block.column);
+      const bool first = left == cursor.blocks();
+      load_next(k_ring, k, step, inputs.k, keys);
+      if (first) load_next(q_ring, q, held, inputs.q, held_window(item, Side::kQuery));
+      blocks.load(rules, step, params, item, item.head, block);
+      if constexpr (kGradient) {
+        load_next(v_ring, v, step, inputs.v, keys);
+        if (first) load_next(dout_ring, dout, held, dout_map, held_window(item, Side::kQuery));
+      }
+    }
+  }
+};
+
+}  // namespace foveate::hopper

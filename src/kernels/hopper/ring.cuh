@@ -1,0 +1,59 @@
+// Buffers that one role of a block fills and others read.
+#pragma once
+
+#include "kernels/hopper/tile.cuh"
+
+namespace foveate::hopper {
+
+// The barriers of kStages buffers that are used in turn. Both ends count their uses from 0.
+template <int kStages>
+class Ring {
+ public:
+  FOVEATE_DEVICE static int stage(u32 use) { return static_cast<int>(use % kStages); }
+
+  FOVEATE_DEVICE void init(int writer_arrivals, int reader_warps) {
+    for (int i = 0; i < kStages; ++i) {
+      full_[i].init(writer_arrivals);
+      free_[i].init(reader_warps);
+    }
+  }
+
+  // Waits for the buffer to be free; returns the barrier at which to say that it is full.
+  FOVEATE_DEVICE ptx::Barrier& claim(u32 use) {
+    free_[stage(use)].wait(parity(use) ^ 1U);
+    return full_[stage(use)];
+  }
+
+  FOVEATE_DEVICE void await(u32 use) { full_[stage(use)].wait(parity(use)); }
+
+  // Called by a whole warp, all of whose lanes are done reading.
+  FOVEATE_DEVICE void release(u32 use) {
+    if (ptx::lane() == 0) free_[stage(use)].arrive();
+  }
+
+  // Releasing without the wait could count towards the buffer's previous use.
+  FOVEATE_DEVICE void skip(u32 use) {
+    await(use);
+    release(use);
+  }
+
+ private:
+  FOVEATE_DEVICE static u32 parity(u32 use) { return use / kStages % 2; }
+
+  ptx::Barrier full_[kStages];
+  ptx::Barrier free_[kStages];
+};
+
+// Claims the ring's next buffer and fills it from a tensor. Called by a whole warp.
+template <int kStages, class TileType, int kCount>
+FOVEATE_DEVICE ptx::Barrier& load_next(Ring<kStages>& ring, Some<TileType, kCount>& tiles, u32 use,
+                                       const TensorMap& map, const Window& window) {
+  ptx::Barrier& full = ring.claim(use);
+  if (ptx::elect()) {
+    full.arrive_expecting(TileType::kBytes);
+    tiles[ring.stage(use)].load(map, window, full);
+  }
+  return full;
+}
+
+}  // namespace foveate::hopper

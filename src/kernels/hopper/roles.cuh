@@ -1,0 +1,141 @@
+// The roles of a block's warps, and how work reaches them.
+#pragma once
+
+#include "kernels/common/teams.cuh"
+#include "kernels/hopper/ring.cuh"
+
+namespace foveate::hopper {
+
+// The producer warpgroup's warps.
+constexpr int kLoaderWarp = 0;
+constexpr int kSchedulerWarp = 1;
+constexpr int kSecondLoaderWarp = 2;
+
+// One warp runs the scheduler and posts its items here; every other role reads them in order.
+class WorkQueue {
+ public:
+  // The loader asks for the next item when this few blocks are left to load. That hides the
+  // scheduler's latency, yet claims work late enough to keep the blocks balanced.
+  static constexpr int kNotice = 3;
+
+  FOVEATE_DEVICE void init(int consumer_warps) {
+    ring_.init(1, consumer_warps);
+    wanted_.init(1);
+  }
+
+  // `review(item)` may change a posted item before anyone else sees it.
+  template <class Scheduler, class Review>
+  FOVEATE_DEVICE void serve(Scheduler scheduler, Review review) {
+    FOVEATE_NO_UNROLL
+    for (u32 use = 0;; ++use) {
+      ptx::Barrier& full = ring_.claim(use);
+      schedule::WorkItem& posted = items_[ring_.stage(use)];
+      const schedule::WorkItem item = scheduler.next();
+      if (ptx::lane() == 0) posted = item;
+      __syncwarp();
+      if (item.blocks > 0) review(posted);
+      if (ptx::lane() == 0) full.arrive();
+      if (item.blocks == 0) return;
+      wanted_.wait(use % 2);
+    }
+  }
+
+  // The loader's warp calls this before each block, counting down to 1 from `total`.
+  FOVEATE_DEVICE void report_blocks_left(int left, int total) {
+    if (left == lesser(total, kNotice) && ptx::lane() == 0) wanted_.arrive();
+  }
+
+  // A role's place in the queue. The item stays in shared memory, which spares registers, until
+  // every consumer warp has released it. The producers are done with it before they can be.
+  class Cursor {
+   public:
+    FOVEATE_DEVICE Cursor(WorkQueue& queue, u32 use) : queue_(&queue), use_(use) {
+      queue.ring_.await(use);
+      blocks_ = ptx::uniform(item().blocks);
+    }
+
+    FOVEATE_DEVICE explicit operator bool() const { return blocks_ > 0; }
+    FOVEATE_DEVICE Cursor next() const { return {*queue_, use_ + 1}; }
+    FOVEATE_DEVICE u32 count() const { return use_; }
+    FOVEATE_DEVICE int blocks() const { return blocks_; }
+    FOVEATE_DEVICE const schedule::WorkItem& item() const {
+      return queue_->items_[queue_->ring_.stage(use_)];
+    }
+    FOVEATE_DEVICE void release() const {
+      __syncwarp();
+      queue_->ring_.release(use_);
+    }
+
+   private:
+    WorkQueue* queue_;
+    u32 use_;
+    int blocks_;
+  };
+
+  FOVEATE_DEVICE Cursor first() { return {*this, 0}; }
+
+ private:
+  static constexpr int kDepth = 4;
+
+  Ring<kDepth> ring_;
+  ptx::Barrier wanted_;
+  schedule::WorkItem items_[kDepth];
+};
+
+// Consumer groups start their products in a fixed rotation, so that one group's softmax runs under
+// another's products.
+template <int kGroups>
+class Turns {
+ public:
+  FOVEATE_DEVICE explicit Turns(int group) : group_(group) {
+    if (group == kGroups - 1) pass();
+  }
+
+  FOVEATE_DEVICE void take() const {
+    if constexpr (kGroups > 1) ptx::named_sync(1 + group_, 2 * kGroupThreads);
+  }
+
+  FOVEATE_DEVICE void pass() const {
+    if constexpr (kGroups > 1) {
+      ptx::named_arrive(group_ == kGroups - 1 ? 1 : 2 + group_, 2 * kGroupThreads);
+    }
+  }
+
+ private:
+  int group_;
+};
+
+// Splits a block into its roles. `schedule()` runs on the scheduler's warp, `produce(warp)` on the
+// other producer warps, and `consume(warp)` on the consumer warps, counted from 0.
+template <int kConsumerGroups, int kProducerGroups = 1, class Shared, class Schedule, class Produce,
+          class Consume>
+FOVEATE_DEVICE void run_roles(Shared& shared, Schedule schedule, Produce produce, Consume consume) {
+  // The groups start with equal shares of the registers. Two groups have all they can address.
+  constexpr int kGroups = kConsumerGroups + kProducerGroups;
+  constexpr int kPool = 512 / kGroups / 8 * 8 * kGroups;
+  constexpr int kConsumerRegisters = kGroups == 3 ? 232 : kConsumerGroups == 3 ? 160 : 200;
+  constexpr int kProducerRegisters =
+      (kPool - kConsumerGroups * kConsumerRegisters) / kProducerGroups / 8 * 8;
+  if (threadIdx.x == 0) {
+    shared.init();
+    ptx::publish_barriers();
+  }
+  __syncthreads();
+  ptx::let_next_kernel_start();
+  const int warp = ptx::warp();
+  if (warp < 4 * kProducerGroups) {
+    if constexpr (kGroups > 2) ptx::shrink_registers<kProducerRegisters>();
+    if (warp == kSchedulerWarp) {
+      // Every access to global memory follows from an item, so this one wait covers the block.
+      ptx::wait_for_previous_kernel();
+      schedule();
+    } else {
+      produce(warp);
+    }
+  } else {
+    if constexpr (kGroups > 2) ptx::grow_registers<kConsumerRegisters>();
+    consume(warp - 4 * kProducerGroups);
+  }
+}
+
+}  // namespace foveate::hopper

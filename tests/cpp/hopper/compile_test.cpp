@@ -1,0 +1,189 @@
+// Compiles a covering set of the Hopper kernels with the real NVRTC, and reads ptxas's report.
+#include <gtest/gtest.h>
+
+#include <string>
+#include <vector>
+
+#include "gpu/hopper/specs.hpp"
+#include "gpu/hopper/tiles.hpp"
+#include "gpu/planned_schedule.hpp"
+#include "gpu/support.hpp"
+
+namespace foveate::hopper {
+namespace {
+
+using enum Operand;
+
+constexpr int kMultiprocessors = 132;
+
+struct Case {
+  std::string name;
+  Problem problem;
+  bool tuned = true;
+
+  Case(std::string title, int head_dim, int value_dim) : name(std::move(title)) {
+    problem.dtype = FOVEATE_BFLOAT16;
+    problem.sequences = 4;
+    problem.rows_q = problem.rows_k = 8192;
+    problem.heads = 32;
+    problem.kv_heads = 8;
+    problem.head_dim = head_dim;
+    problem.value_dim = value_dim;
+    problem.scores.scale = 0.1F;
+    problem.layouts[kV].present = true;
+  }
+
+  Case& with(Operand operand, foveate_dtype dtype = FOVEATE_BFLOAT16) {
+    const i64 keys = problem.rows_k;
+    problem.layouts[operand] = {true, dtype, {1, problem.rows_q, 1, problem.rows_k}, 0, keys, 0, 1};
+    return *this;
+  }
+
+  template <class Change>
+  Case& where(Change change) {
+    change(problem);
+    return *this;
+  }
+
+  Case& decoding(int queries = 1) {
+    problem.rows_q = queries;
+    return with(kCacheSeqlens).with(kPageTable);
+  }
+
+  // A few spilled registers are the price of a rare combination.
+  Case& untuned() {
+    tuned = false;
+    return *this;
+  }
+};
+
+void PrintTo(const Case& test, std::ostream* out) { *out << test.name; }
+
+void half(Problem& problem) { problem.dtype = FOVEATE_FLOAT16; }
+void softcap(Problem& problem) { problem.scores.softcap = 30; }
+void dropout(Problem& problem) { problem.dropped_steps = 6554; }
+void latent(Problem& problem) { problem.layouts[kV].present = false; }
+void strided_bias(Problem& problem) { problem.layouts[kBias].row = 8195; }
+
+std::vector<Case> cases() {
+  return {
+      Case("dim64", 64, 64),
+      Case("dim64_short", 64, 64).where([](Problem& p) { p.rows_q = p.rows_k = 128; }),
+      Case("dim96_half", 96, 96).where(half),
+      Case("dim128", 128, 128),
+      Case("dim192_128", 192, 128),
+      Case("dim256", 256, 256),
+      Case("dim59_negative_scale", 59, 59).where([](Problem& p) { p.scores.scale = -1; }).untuned(),
+      Case("alibi", 128, 128).with(kAlibiSlopes),
+      Case("softcap", 128, 128).where(softcap),
+      Case("dropout", 128, 128).where(dropout),
+      Case("mask", 128, 128).with(kMask),
+      Case("bias", 128, 128).with(kBias).with(kDbias),
+      Case("strided_bias", 64, 64).with(kBias).where(strided_bias).with(kWeights).untuned(),
+      Case("every_rule", 128, 128)
+          .with(kBias, FOVEATE_FLOAT32)
+          .with(kDbias)
+          .with(kMask)
+          .with(kAlibiSlopes)
+          .where(softcap)
+          .where(dropout)
+          .untuned(),
+      Case("every_rule_dim256", 256, 256)
+          .with(kBias)
+          .with(kMask)
+          .with(kAlibiSlopes)
+          .where(softcap)
+          .where(dropout)
+          .untuned(),
+      Case("decode", 128, 128).decoding(),
+      Case("paged_prefill", 128, 128).decoding(512),
+      Case("paged_prefill_dim256", 256, 256).decoding(512),
+      Case("decode_fp8", 128, 128).decoding().with(kK, FOVEATE_FLOAT8_E4M3),
+      Case("decode_dim512", 512, 512).decoding(),
+      Case("decode_latent", 576, 512).decoding().where(latent),
+      Case("decode_latent_fp8", 576, 512)
+          .decoding()
+          .where(latent)
+          .with(kK, FOVEATE_FLOAT8_E4M3)
+          .untuned(),
+      Case("decode_every_rule", 64, 64)
+          .decoding()
+          .with(kBias)
+          .with(kMask)
+          .with(kAlibiSlopes)
+          .where(softcap)
+          .untuned(),
+  };
+}
+
+void expect_clean(const gpu::KernelSpec& spec, bool tuned) {
+  const std::string log = gpu::compile(spec).log;
+  // C75xx: ptxas serialised the matrix products, or ignored setmaxnreg.
+  EXPECT_EQ(log.find("(C75"), std::string::npos) << spec.source << log;
+  EXPECT_EQ(log.find("warning"), std::string::npos) << spec.source << log;
+  if (tuned) {
+    EXPECT_NE(log.find(" 0 bytes spill stores"), std::string::npos) << spec.source << log;
+  }
+}
+
+template <class Config>
+void expect_clean(const Config& config, bool tuned) {
+  EXPECT_LE(config.shared_bytes(), kSharedLimit);
+  expect_clean(spec_of(config), tuned);
+}
+
+class HopperKernels : public support::WithNvrtc, public testing::WithParamInterface<Case> {};
+
+TEST_P(HopperKernels, CompileCleanly) {
+  Problem problem = GetParam().problem;
+  const bool tuned = GetParam().tuned;
+  expect_clean(forward_config(problem, kMultiprocessors), tuned);
+  if (problem.has(kWeights)) expect_clean(squares_config(problem), tuned);
+  if (problem.cached()) return;
+  problem.direction = FOVEATE_BACKWARD;
+  expect_clean(query_gradient_config(problem), tuned);
+  expect_clean(key_gradient_config(problem), tuned);
+  if (problem.has(kDbias)) expect_clean(squares_config(problem), tuned);
+}
+
+INSTANTIATE_TEST_SUITE_P(, HopperKernels, testing::ValuesIn(cases()),
+                         testing::PrintToStringParamName());
+
+using SmallKernels = support::WithNvrtc;
+
+TEST_F(SmallKernels, CompileCleanly) {
+  gpu::Kernel unused;
+  expect_clean(gpu::small_kernel_request("prepare", kTarget, unused).spec, true);
+  expect_clean(gpu::small_kernel_request("sink_gradient", kTarget, unused).spec, true);
+  expect_clean(gpu::small_kernel_request("merge_splits", kTarget, unused,
+                                         element_preamble(Element::kFloat16))
+                   .spec,
+               true);
+}
+
+TEST(HopperTiles, FitSharedMemoryAtEveryDim) {
+  for (const Case& base : cases()) {
+    const bool cached = base.problem.cached();
+    for (int head_dim = 8; head_dim <= (cached ? kMostForwardHeadDim : kMostDim); head_dim += 8) {
+      for (int value_dim = 8; value_dim <= (cached ? kMostForwardValueDim : kMostDim);
+           value_dim += 24) {
+        Problem problem = base.problem;
+        problem.head_dim = head_dim;
+        problem.value_dim = problem.has(kV) ? value_dim : std::min(value_dim, head_dim);
+        int most = forward_config(problem, kMultiprocessors).shared_bytes();
+        if (!cached) {
+          most = std::max(most, squares_config(problem).shared_bytes());
+          problem.direction = FOVEATE_BACKWARD;
+          most = std::max({most, query_gradient_config(problem).shared_bytes(),
+                           key_gradient_config(problem).shared_bytes(),
+                           squares_config(problem).shared_bytes()});
+        }
+        ASSERT_LE(most, kSharedLimit)
+            << base.name << " at " << head_dim << "/" << problem.value_dim;
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace foveate::hopper
