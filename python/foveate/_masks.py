@@ -26,8 +26,14 @@ def summarize_mask(mask: Tensor) -> MaskSummary:
         An object to pass as `mask`, on the same device. It refers to the mask.
     """
     _operands.require_tensors({"mask": mask})
+    if mask.dim() > _operands.PLANE_RANK:
+        raise ValueError(
+            f"mask has {mask.dim()} dimensions; expected at most {_operands.PLANE_RANK}"
+        )
     plane = _operands.as_plane(mask)
-    return MaskSummary(mask, _summarize(plane) if _eager.is_direct([mask]) else summarize_op(plane))
+    if _eager.is_direct([mask]):
+        return MaskSummary(mask, _summarize(plane, _blank_summary(plane)))
+    return MaskSummary(mask, summarize_op(plane))
 
 
 def operands_of(mask: Tensor | MaskSummary) -> Operands:
@@ -44,18 +50,21 @@ def _version_of(mask: Tensor) -> int | None:
     return None if torch.compiler.is_compiling() or mask.is_inference() else int(mask._version)
 
 
-def _summarize(mask: Tensor) -> Tensor:
-    summary = _launch.allocate(mask, (_native.mask_summary_words(mask.shape),), torch.int32)
+def _summarize(mask: Tensor, summary: Tensor) -> Tensor:
     _native.summarize_mask(mask, summary, *_launch.place_of("mask", mask))
     return summary
 
 
-def _fake_summarize(mask: Tensor) -> Tensor:
-    # Only the library knows the size, so the compiler must specialise on the mask's shape.
+def _blank_summary(mask: Tensor) -> Tensor:
+    # Only the library knows the size, so a compiler must specialise on the mask's shape.
     words = _native.mask_summary_words([int(size) for size in mask.shape])
     return mask.new_empty(words, dtype=torch.int32)
 
 
 summarize_op = _schema.register(
-    "_summarize_mask", "(Tensor mask) -> Tensor", _summarize, _fake_summarize
+    "_summarize_mask",
+    "(Tensor mask) -> Tensor",
+    # An op's result must repeat, down to the padding that the library leaves alone.
+    lambda mask: _summarize(mask, _blank_summary(mask).zero_()),
+    _blank_summary,
 )

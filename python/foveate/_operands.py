@@ -15,7 +15,7 @@ LEARNED = ("bias", "sinks")  # those that get a gradient
 # The small tables that the library reads in fp32, and their ranks there.
 _TABLE_RANKS = {"alibi_slopes": 2, "sinks": 1, "k_scale": 2, "v_scale": 2}
 _PLANES = ("mask", "bias")
-_PLANE_RANK = 4
+PLANE_RANK = 4
 
 
 def given(**named: Tensor | None) -> Operands:
@@ -54,7 +54,7 @@ def translated(operands: Operands, q: Tensor, k: Tensor) -> Operands:
 
 def as_plane(tensor: Tensor) -> Tensor:
     """A view of a mask or bias with four axes, of which the expanded ones have size 1."""
-    tensor = _with_rank(tensor, _PLANE_RANK)
+    tensor = _with_rank(tensor, PLANE_RANK)
     if not _expanded_axes(tensor):
         return tensor
     narrowed: Tensor = _Narrow.apply(tensor) if tensor.requires_grad else _narrow(tensor)  # type: ignore[no-untyped-call]
@@ -105,7 +105,7 @@ def _check_expanded_axes(
 ) -> None:
     """The library checks the other axes, but never sees the sizes of these."""
     axes = _expanded_axes(tensor)
-    if not axes or tensor.dim() > _PLANE_RANK or min(q.dim(), k.dim()) < 3:
+    if not axes or tensor.dim() > PLANE_RANK or min(q.dim(), k.dim()) < 3:
         return
     offsets = operands.get("cu_seqlens_q")
     sizes = {-4: [count_sequences(q, offsets)], -3: [q.size(-2), k.size(-2)]}
@@ -115,7 +115,7 @@ def _check_expanded_axes(
     if offsets is None and "seqlens_k" not in operands and "cache_seqlens" not in operands:
         sizes[-1] = [k.size(-3)]
     for axis in axes:
-        if axis in sizes and tensor.size(axis) not in sizes[axis]:
+        if axis in sizes and all(tensor.size(axis) != size for size in sizes[axis]):
             expected = " or ".join(str(size) for size in (*sizes[axis], 1))
             raise ValueError(
                 f"{name} has shape {tuple(tensor.shape)}; expected {expected} on axis {axis}"

@@ -107,3 +107,13 @@ def device(backend):
 @pytest.fixture
 def gpu(backend):
     return backend
+
+
+@pytest.fixture
+def checking(backend, monkeypatch):
+    from foveate import _native
+
+    monkeypatch.setenv("FOVEATE_CHECK", "1")
+    _native.clear_plans()
+    yield backend
+    _native.clear_plans()

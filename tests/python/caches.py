@@ -19,6 +19,7 @@ class CacheCase(Case):
     len_new: int | None = None  # in a dense batch; the default is as many as there are queries
     spare: int = 70  # slots beyond the longest sequence's
     page_size: int | None = None
+    pages: int | None = None  # the default is two more than are needed
     freed: bool = False  # the pages before the first live key are gone
     rows: bool = False  # cache_rows picks from a larger cache or table
     leftpad: tuple[int, ...] | None = None
@@ -78,7 +79,7 @@ class CacheCase(Case):
     def _tables(self, capacity, generator):
         tables = {}
         if self.rotary_dim:
-            shape = (capacity + max(self.spans_q), self.rotary_dim // 2)
+            shape = (capacity + 8, self.rotary_dim // 2)
             angles = 2 * math.pi * torch.rand(shape, generator=generator)
             dtype = torch.float32 if self.rotary_fp32 else self.dtype
             tables |= {"rotary_cos": angles.cos().to(dtype), "rotary_sin": angles.sin().to(dtype)}
@@ -106,9 +107,9 @@ class CacheCase(Case):
             needed[
                 rows[index] if self.rows else index, first // size : -(-(pad + length) // size)
             ] = True
-        page_count = int(needed.sum()) + 2
+        page_count = self.pages or int(needed.sum()) + 2
         table = torch.full(needed.shape, -1, dtype=torch.int32)
-        table[needed] = torch.randperm(page_count, generator=generator)[:-2].int()
+        table[needed] = torch.randperm(page_count, generator=generator)[: needed.sum()].int()
         return addresses | {"page_table": table}, (page_count, size)
 
     def _first_live_key(self, index):

@@ -10,6 +10,18 @@ import torch
 from planes import Plane
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+# Fields of a case that turn on every feature.
+EVERYTHING = {
+    "softcap": 2.0,
+    "alibi": "bh",
+    "sinks": True,
+    "mask": Plane("b1qk"),
+    "bias": Plane("1hqk"),
+    "dropout": 0.3,
+    "weights": True,
+    "lse_gradient": True,
+    "splits": 2,
+}
 
 
 @dataclasses.dataclass

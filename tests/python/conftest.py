@@ -6,6 +6,7 @@ poisoned before every run.
     backend   every back end, and each instruction set of the CPU's
     device    the CPU and the GPU, for what doesn't depend on the instruction set
     gpu       the GPU alone
+    checking  like `device`, but a GPU too raises on bad index data
 """
 
 import contextlib
@@ -107,3 +108,12 @@ def device(request):
 @pytest.fixture(params=[HOPPER])
 def gpu(request):
     yield from _use_backend(request)
+
+
+@pytest.fixture
+def checking(device, monkeypatch):
+    if device != "cpu":
+        monkeypatch.setenv("FOVEATE_CHECK", "1")
+    _native.clear_plans()
+    yield device
+    _native.clear_plans()

@@ -135,7 +135,7 @@ class Expectation:
         """
         if size > 0 or name not in ("dq", "dk"):
             return unit_of_rounding(size, dtype)
-        if not self.exact["lse"].isfinite().any():
+        if not self.exact["lse"].isfinite().any() or self.inputs.k.numel() == 0:
             return 0.0
         q, k, v, dout = (
             x.nan_to_num().abs().double()

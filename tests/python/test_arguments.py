@@ -11,15 +11,20 @@ import pytest
 import torch
 
 import foveate
+from caches import CacheCase, decode, mixed
 from cases import dense, packed
 from foveate import _native
 from harness import assert_same_bits
 
 DENSE = dense(2, 5, 7)
 PACKED = packed((2, 3), (4, 3))
+CACHE = decode((5, 7), append=True, spare=1)
+PAGED = mixed((2, 3), (5, 7), append=True, page_size=4, rotary_dim=8, fp8="g")
 
 
 def arguments_of(case, device="cpu"):
+    if isinstance(case, CacheCase):
+        return case.call(device).arguments()
     inputs = case.inputs(device)
     return {"q": inputs.q, "k": inputs.k, "v": inputs.v, **inputs.indices}
 
@@ -32,7 +37,16 @@ def call(case, device, changes):
     """A change is a value, or a function of the good arguments."""
     given = arguments_of(case, device)
     changed = {name: x(given) if callable(x) else x for name, x in changes.items()}
-    return foveate.attention(**given | changed)
+    function = foveate.attention_with_cache if "k_cache" in given else foveate.attention
+    return function(**given | changed)
+
+
+def bools(*shape):
+    return torch.ones(shape, dtype=torch.bool)
+
+
+def learned(name):
+    return lambda given: given[name].requires_grad_()
 
 
 BAD_VALUES = [
@@ -62,6 +76,45 @@ BAD_VALUES = [
     (DENSE, {"splits": 0}, "splits is 0"),
     (DENSE, {"dropout": -0.1}, "dropout is -0.1"),
     (DENSE, {"dropout": 1.0}, "dropout is 1.0"),
+    (DENSE, {"dropout": math.nan}, "dropout is nan"),
+    (DENSE, {"softcap": -1.0}, "softcap is -1"),
+    (DENSE, {"softcap": math.inf}, "softcap is inf"),
+    (DENSE, {"alibi_slopes": torch.ones(2)}, "alibi_slopes has shape"),
+    (DENSE, {"alibi_slopes": torch.ones(3, 4)}, "alibi_slopes has shape (3, 4)"),
+    (DENSE, {"alibi_slopes": torch.ones(4, requires_grad=True)}, "alibi_slopes requires a grad"),
+    (DENSE, {"sinks": torch.ones(2)}, "sinks has shape (2,)"),
+    (DENSE, {"sinks": torch.ones(1, 4)}, "sinks has 2 dimensions"),
+    (DENSE, {"mask": bools(2, 3, 5, 7)}, "mask has shape (2, 3, 5, 7)"),
+    (DENSE, {"mask": bools(1, 1, 5, 8)}, "mask has shape (1, 1, 5, 8)"),
+    (DENSE, {"mask": bools(1, 2, 4, 5, 7)}, "mask has 5 dimensions"),
+    (DENSE, {"mask": bools(7).expand(6, 7)}, "mask has shape (6, 7)"),
+    (DENSE, {"mask": lambda _: foveate.summarize_mask(bools(1).expand(8))}, "mask has shape (8,)"),
+    (DENSE, {"mask": bools(5, 7).to("meta")}, "mask is on meta"),
+    (PACKED, {"bias": torch.ones(9, 9).expand(3, 1, 9, 9)}, "bias has shape (3, 1, 9, 9)"),
+    (PACKED, {"return_weights": True, "max_seqlen_q": 3}, "max_seqlen_k is None"),
+    (PACKED, {"return_weights": True, "max_seqlen_q": -1}, "max_seqlen_q is -1"),
+    (CACHE, {"k_cache": lambda a: a["k_cache"][:1]}, "k_cache has shape (1, 8, 2, 64)"),
+    (CACHE, {"v_cache": lambda a: a["v_cache"][:, :7]}, "v_cache has shape (2, 7, 2, 64)"),
+    (CACHE, {"k_cache": lambda a: a["k_cache"][:1].expand(2, -1, -1, -1)}, "must not overlap"),
+    (CACHE, {"k": lambda a: a["k"][:, :, :1]}, "k has shape (2, 1, 1, 64)"),
+    (CACHE, {"v": None}, "v is missing, but k needs it when v_cache is given"),
+    (CACHE, {"k": None}, "k is missing, but v needs it"),
+    (CACHE, {"cache_seqlens": ints(1)}, "cache_seqlens has shape (1,)"),
+    (CACHE, {"cache_seqlens": -1}, "cache_seqlens is -1"),
+    (CACHE, {"cache_seqlens": 2**31}, f"cache_seqlens is {2**31}"),
+    (CACHE, {"leftpad": ints(0, 0, 0)}, "leftpad has shape (3,)"),
+    (CACHE, {"k_scale": torch.ones(2)}, "k_scale is given, but it needs an FP8 cache"),
+    (CACHE, {"out": lambda a: a["q"][:1].clone()}, "out has shape (1, 1, 4, 64)"),
+    (CACHE, {"out": lambda a: a["q"][..., :8].clone()}, "out has shape (2, 1, 4, 8)"),
+    (CACHE, {"out": lambda a: a["q"]}, "out shares its memory with q"),
+    (CACHE, {"q": learned("q")}, "q requires a gradient"),
+    (CACHE, {"v": learned("v")}, "v requires a gradient"),
+    (CACHE, {"sinks": torch.ones(4, requires_grad=True)}, "sinks requires a gradient"),
+    (PAGED, {"page_table": lambda a: a["page_table"][0]}, "page_table has 1 dimension"),
+    (PAGED, {"k": lambda a: a["k"][None]}, "k has 4 dimensions"),
+    (PAGED, {"k": None, "v": None}, "k is missing, but rotary_cos needs it"),
+    (PAGED, {"rotary_sin": None}, "rotary_sin is missing"),
+    (PAGED, {"v_scale": torch.ones(3, 2)}, "v_scale has shape (3, 2)"),
 ]
 BAD_TYPES = [
     (DENSE, {"q": None}, "q has type NoneType"),
@@ -79,6 +132,21 @@ BAD_TYPES = [
     (DENSE, {"window": (1.5, 2)}, "window has the value 1.5"),
     (DENSE, {"chunk": 2.0}, "chunk has the value 2.0"),
     (PACKED, {"max_seqlen_k": "long"}, "max_seqlen_k is 'long'"),
+    (DENSE, {"softcap": "30"}, "softcap is '30'"),
+    (DENSE, {"splits": 2.0}, "splits has the value 2.0"),
+    (DENSE, {"sinks": [0.0] * 4}, "sinks has type list"),
+    (DENSE, {"sinks": ints(0, 0, 0, 0)}, "sinks has dtype int32"),
+    (DENSE, {"mask": "causal"}, "mask has type str"),
+    (DENSE, {"mask": torch.ones(5, 7)}, "mask has dtype float32"),
+    (DENSE, {"bias": bools(5, 7)}, "bias has dtype bool"),
+    (DENSE, {"bias": torch.ones(5, 7).half()}, "bias has dtype float16"),
+    (CACHE, {"v_cache": None}, "v_cache has type NoneType"),
+    (CACHE, {"k": [1.0]}, "k has type list"),
+    (CACHE, {"cache_seqlens": None}, "cache_seqlens has the value None"),
+    (CACHE, {"cache_seqlens": lambda a: a["cache_seqlens"].long()}, "cache_seqlens has dtype"),
+    (CACHE, {"k_cache": lambda a: a["k_cache"].half()}, "k_cache has dtype float16"),
+    (CACHE, {"out": lambda a: a["q"].float()}, "out has dtype float32"),
+    (PAGED, {"v_cache": lambda a: a["v_cache"].bfloat16()}, "v_cache has dtype bfloat16"),
 ]
 
 
@@ -99,6 +167,20 @@ def test_a_bad_argument_is_named(error, case, changes, message):
 def test_an_unsupported_option_is_named(option):
     with pytest.raises(NotImplementedError, match=option):
         call(DENSE, "cpu", {option: torch.ones(2)})
+    with pytest.raises(NotImplementedError, match="q_scale"):
+        call(CACHE, "cpu", {"q_scale": torch.ones(2)})
+
+
+def test_a_summary_refuses_a_wrong_mask_and_one_that_changed():
+    with pytest.raises(TypeError, match="mask has dtype float32"):
+        foveate.summarize_mask(torch.ones(5, 7))
+    with pytest.raises(ValueError, match="mask has 5 dimensions"):
+        foveate.summarize_mask(bools(1, 1, 1, 5, 7))
+    mask = bools(5, 7)
+    summary = foveate.summarize_mask(mask)
+    mask[0] = False
+    with pytest.raises(ValueError, match="mask was changed in place"):
+        call(DENSE, "cpu", {"mask": summary})
 
 
 def test_equivalent_spellings_of_options():
@@ -121,14 +203,20 @@ def test_a_tensor_left_on_the_cpu_is_named(gpu, name):
     ("changes", "message"),
     [
         ({"dtype": torch.float32}, "float32|fp32"),
-        ({"dim": 264}, "256|264"),
-        ({"dim_v": 264}, "256|264"),
+        ({"dim": 584}, "576|584"),
+        ({"dim_v": 520}, "512|520"),
     ],
     ids=["float32", "dim", "dim_v"],
 )
 def test_what_no_gpu_back_end_serves_is_named(gpu, changes, message):
     with pytest.raises(NotImplementedError, match=message):
         call(DENSE.but(**changes), gpu, {})
+
+
+def test_a_backward_pass_that_no_gpu_back_end_serves_is_named(gpu):
+    out = call(DENSE.but(dim=512), gpu, {"q": learned("q")})
+    with pytest.raises(NotImplementedError, match=r"256|512"):
+        out.sum().backward()
 
 
 def test_the_report_and_the_package_agree_on_the_version():

@@ -3,7 +3,7 @@
 import pytest
 
 from cases import dense, packed
-from foveate import _launch, _native
+from foveate import _launch
 from harness import assert_all, check, expect, run
 
 PACKED = packed((140, 70, 30), (200, 50, 131), used_q=(140, 60, 30), used_k=(150, 50, 131))
@@ -38,16 +38,6 @@ def run_over_finite_poison(case, inputs, schedule):
     """With NaN for poison, a result that was never written would pass for one marked NaN."""
     with _launch.forced(backend="hopper", schedule=schedule, poison=7.0):
         return run(case, inputs)
-
-
-@pytest.fixture
-def checking(device, monkeypatch):
-    """A device that raises on bad index data. The CPU always does."""
-    if device != "cpu":
-        monkeypatch.setenv("FOVEATE_CHECK", "1")
-    _native.clear_plans()
-    yield device
-    _native.clear_plans()
 
 
 @pytest.mark.parametrize(("name", "position", "value"), BAD_OFFSETS + BAD_LENGTHS)

@@ -9,8 +9,10 @@ import pytest
 import torch
 
 import foveate
-from cases import dense, packed
-from foveate import _launch
+from cache_oracle import assert_right
+from caches import decode, mixed
+from cases import EVERYTHING, dense, packed
+from foveate import _launch, _operands
 from harness import assert_same_bits, check, expect, run
 
 CASE = packed((300, 0, 141, 70), (300, 9, 200, 30), causal=True)
@@ -114,3 +116,64 @@ def test_a_graph_follows_lengths_that_change_between_replays(gpu, cases):
         overwrite(inputs, case.inputs(gpu))
         graph.replay()
         expect(case, inputs).assert_met_by(results)
+
+
+@pytest.mark.parametrize(
+    "cases",
+    [
+        [decode(lengths) for lengths in ((3, 10, 1), (2000, 1, 700), (129, 2000, 2000))],
+        [
+            mixed((1, 1, 1), (5, 5, 5), margins=(0, 147)),
+            mixed((140, 0, 10), (2000, 30, 700)),
+            mixed((1, 4, 70), (1500, 4, 2000), margins=(0, 75)),
+        ],
+    ],
+    ids=["decode", "mixed"],
+)
+@pytest.mark.parametrize("splits", [None, 4])
+def test_a_graph_follows_a_cache_that_changes_between_replays(gpu, cases, splits):
+    shared = {"page_size": 16, "rows": True, "append": True, "rotary_dim": 32, "splits": splits}
+    steps = [
+        case.but(spare=2048 - max(case.spans_k), pages=400, seed=seed, **shared).call()
+        for seed, case in enumerate(cases)
+    ]
+    call = steps[0].copy(gpu)
+    call.run()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = call.run(max_seqlen_q=1)
+
+    for step in (*steps, steps[0]):
+        call.case = step.case
+        for group, source in ((call.tensors, step.tensors), (call.storage, step.storage)):
+            for name, tensor in group.items():
+                tensor.copy_(source[name])
+        graph.replay()
+        assert_right(step, call, results)
+
+
+def test_a_graph_follows_its_mask_and_draws_dropout_afresh(gpu):
+    case = dense(2, 70, 140, **EVERYTHING)
+    inputs = case.inputs(gpu)
+    inputs.dropout_state = None  # so that PyTorch draws it
+    states = []
+    draw = _operands.draw_dropout_state
+    run(case, inputs)
+    graph = torch.cuda.CUDAGraph()
+    with pytest.MonkeyPatch.context() as patch, torch.cuda.graph(graph):
+        patch.setattr(
+            _operands, "draw_dropout_state", lambda x: states.append(draw(x)) or states[0]
+        )
+        results = run(case, inputs)
+
+    drawn = []
+    for seed in range(3):
+        fresh = case.but(seed=seed).inputs(gpu)
+        overwrite(inputs, fresh)
+        if seed != 1:
+            torch.manual_seed(5)
+        graph.replay()
+        fresh.dropout_state = states[0]
+        expect(case, fresh).assert_met_by(results)
+        drawn.append(states[0].tolist())
+    assert drawn[0] == drawn[2] != drawn[1]
