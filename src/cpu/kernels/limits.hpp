@@ -9,7 +9,7 @@ namespace foveate::cpu::FOVEATE_TARGET {
 
 inline double run_arithmetic(int rounds) {
   [[maybe_unused]] const ProductScope scope;
-  return 2.0 * multiply_in_registers(rounds);
+  return 2 * static_cast<double>(multiply_in_registers(rounds));
 }
 
 // Several streams keep more reads under way than one does. Reads one vector of each cache line.

@@ -50,7 +50,7 @@ inline void scale_lanes(Matrix matrix, int rows, const float* factors) {
 
 template <int kTile>
 FOVEATE_INLINE float* quarter(Matrix block) {
-  return block.from(kTile / 2 * kTileSide, kTile % 2 * kTileSide).data;
+  return block.from(i64{kTile / 2} * kTileSide, i64{kTile % 2} * kTileSide).data;
 }
 
 template <Update kUpdate, int... kTile>

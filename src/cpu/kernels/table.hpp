@@ -14,7 +14,7 @@ inline std::size_t forward_scratch(const Tiling& tiling) {
 }
 
 // A constant, so that loading the library runs none of the target's instructions.
-consteval Kernels table(const char* name) {
+consteval Kernels table(const char* name) noexcept {
   return {
       .name = name,
       .panel = kPanel,
