@@ -168,7 +168,7 @@ def _is_first_columns(part: Tensor, whole: Tensor) -> bool:
 
 
 def _run(tensors: Operands, options: Options, read: Sequence[str], written: Sequence[str]) -> None:
-    """Only the tensors named in `read` and `written` may be copied, if their layout demands it."""
+    """Only a bias and the tensors named in `read` and `written` may be copied for their layout."""
     try:
         _run_in_place(tensors, options)
     except _native.LayoutError:

@@ -32,6 +32,9 @@ def run_aligned(
             copies_back.append((tensor, padded))
         else:
             padded.copy_(tensor)
+    # A bias may have any strides, but those that a kernel moves in tiles need an aligned start.
+    if "bias" in tensors and tensors["bias"].data_ptr() % _ALIGNMENT != 0:
+        replaced["bias"] = tensors["bias"].clone()
     run(replaced)
     for tensor, padded in copies_back:
         tensor.copy_(padded)
