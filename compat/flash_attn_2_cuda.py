@@ -57,10 +57,10 @@ def varlen_fwd(
 ) -> list[Tensor]:
     """Gives the output, the LSE, `S_dmask` and `rng_state`."""
     _check(q, out, generator)
-    batch = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     rules = dropout_p, softmax_scale, causal, left, right, softcap, alibi_slopes
+    settings = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *rules
     results = _passes._flash_attn_varlen_forward(
-        q, k, v, *batch, *rules, return_softmax, block_table, leftpad_k, seqused_k, zero_tensors
+        q, k, v, *settings, return_softmax, block_table, leftpad_k, seqused_k, zero_tensors
     )
     return _deliver(out, *results)
 
@@ -127,10 +127,10 @@ def varlen_bwd(
     """Gives `dq`, `dk`, `dv` and `softmax_d`."""
     _check(q, None, generator)
     dq, dk, dv = _passes.gradient_buffers((dq, dk, dv), (q, k, v))
-    batch = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     rules = dropout_p, softmax_scale, causal, left, right, softcap, alibi_slopes
+    settings = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *rules
     softmax_d = _passes._flash_attn_varlen_backward(
-        dout, q, k, v, out, lse, dq, dk, dv, *batch, *rules, deterministic, rng_state, zero_tensors
+        dout, q, k, v, out, lse, dq, dk, dv, *settings, deterministic, rng_state, zero_tensors
     )
     return [dq, dk, dv, softmax_d]
 
@@ -160,11 +160,11 @@ def fwd_kvcache(
 ) -> list[Tensor]:
     """Gives the output and the LSE."""
     _check(q, out, None)
-    appended = k, v, rotary_cos, rotary_sin
     places = cache_seqlens, cache_batch_idx, leftpad_k, block_table
     rules = softmax_scale, causal, (left, right), softcap, rotary_interleaved, alibi_slopes
+    settings = k, v, rotary_cos, rotary_sin, *places, *rules
     results = flash_attn.flash_attn_with_kvcache(
-        q, k_cache, v_cache, *appended, *places, *rules, num_splits, return_softmax_lse=True
+        q, k_cache, v_cache, *settings, num_splits, return_softmax_lse=True
     )
     return _deliver(out, *results)
 

@@ -179,6 +179,24 @@ def test_options_that_mean_off(api, name):
         assert s_dmask.numel() == 0
 
 
+@pytest.mark.parametrize("api", [current, old, v3], ids=["2.8.3", "2.5.7", "3"])
+def test_window_bounds_may_be_tensors(api):
+    inputs = batch_for("flash_attn_func").arguments("flash_attn_func")[0]
+    want, bounds = api.flash_attn_func(*inputs, window_size=(50, 9)), torch.tensor([50, 9])
+    for window_size in (bounds, tuple(bounds), [bounds[0], 9]):
+        assert torch.equal(api.flash_attn_func(*inputs, window_size=window_size), want)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"window_size": 5}, {"window_size": torch.ones(2)}, {"softcap": "30"}, {"dropout_p": None}],
+    ids=str,
+)
+def test_an_option_of_the_wrong_type_is_named(options):
+    with pytest.raises(TypeError, match=next(iter(options))):
+        flash_attn.flash_attn_func(*torch.zeros(3, 1, 2, 1, 8), **options)
+
+
 def check_private_passes(api, varlen, device):
     batch = Batch(device, varlen)
     forward, backward = private_passes(api, varlen)

@@ -1,7 +1,8 @@
 """The translation of arguments that all three releases have in common."""
 
 from collections.abc import Sequence
-from numbers import Integral
+from numbers import Real
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from foveate._options import UNBOUNDED, Options
 NO_WINDOW = (UNBOUNDED, UNBOUNDED)
 
 Length = int | Tensor
+_Number = TypeVar("_Number", int, float)
 
 
 def options(
@@ -27,23 +29,26 @@ def options(
     num_splits: int = 0,
     rotary_interleaved: bool = False,
 ) -> Options:
-    """FlashAttention turns an option off by 0 or by any negative number; Foveate by None."""
-    window = None
-    if type(window_size) is not tuple or window_size != NO_WINDOW:
-        left, right = _options.window_bounds("window_size", window_size)
-        window = (max(left, UNBOUNDED), max(right, UNBOUNDED))
     return _options.make_options(
         softmax_scale,
-        window,
-        None if attention_chunk <= 0 else attention_chunk,
+        None if window_size is NO_WINDOW else window_bounds(window_size),
+        _unless_off(attention_chunk),
         causal,
         deterministic,
-        None if softcap <= 0 else softcap,
+        _unless_off(softcap),
         0.0 if dropout_p == 0 else _options.dropout_rate("dropout_p", dropout_p),
-        None if num_splits <= 0 else num_splits,
+        _unless_off(num_splits),
         num_splits == 1,  # how callers ask for batch invariance
         rotary_interleaved,
     )
+
+
+def window_bounds(window_size: Any) -> tuple[int, int]:
+    """Any negative bound is none. FlashAttention's binding also takes tensors for integers."""
+    if isinstance(window_size, (tuple, list, Tensor)):
+        window_size = [x.tolist() if isinstance(x, Tensor) else x for x in window_size]
+    left, right = _options.window_bounds("window_size", window_size)
+    return max(left, UNBOUNDED), max(right, UNBOUNDED)
 
 
 def offsets(
@@ -80,11 +85,16 @@ def attend_to_cache(
         if "k_new" in operands:
             raise ValueError("cache_seqlens is None; expected the slots at which to append k and v")
         cache_seqlens = _capacity(k_cache, operands.get("page_table"))
-    if not isinstance(cache_seqlens, Tensor) and isinstance(cache_seqlens, Integral):
-        cache_seqlens = _cache.same_lengths(int(cache_seqlens), q, operands.get("cu_seqlens_q"))
+    if not isinstance(cache_seqlens, Tensor):
+        cache_seqlens = _cache.same_lengths(cache_seqlens, q, operands.get("cu_seqlens_q"))
     operands = {**operands, "cache_seqlens": cache_seqlens}
     with torch.set_grad_enabled(False):
         return _cache.attend(q, k_cache, v_cache, operands, options, want_lse)
+
+
+def _unless_off(value: _Number) -> _Number | None:
+    """FlashAttention turns an option off by 0 or by any negative number; Foveate by None."""
+    return None if isinstance(value, (int, float, Real)) and value <= 0 else value
 
 
 def _capacity(k_cache: Tensor, page_table: Tensor | None) -> int:

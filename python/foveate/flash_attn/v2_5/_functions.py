@@ -79,10 +79,8 @@ def flash_attn_varlen_func(
     block_table: Tensor | None = None,
 ) -> Any:
     rules = dropout_p, softmax_scale, causal, window_size, _NO_SOFTCAP, alibi_slopes, deterministic
-    batch = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
-    results = current.flash_attn_varlen_func(
-        q, k, v, *batch, *rules, return_attn_probs, block_table
-    )
+    settings = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *rules
+    results = current.flash_attn_varlen_func(q, k, v, *settings, return_attn_probs, block_table)
     return _with_padded_lse(results, cu_seqlens_q, max_seqlen_q)
 
 
@@ -99,8 +97,8 @@ def flash_attn_varlen_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     rules = dropout_p, softmax_scale, causal, window_size, _NO_SOFTCAP, alibi_slopes, deterministic
-    batch = cu_seqlens, max_seqlen
-    results = current.flash_attn_varlen_qkvpacked_func(qkv, *batch, *rules, return_attn_probs)
+    settings = cu_seqlens, max_seqlen, *rules
+    results = current.flash_attn_varlen_qkvpacked_func(qkv, *settings, return_attn_probs)
     return _with_padded_lse(results, cu_seqlens, max_seqlen)
 
 
@@ -120,8 +118,8 @@ def flash_attn_varlen_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     rules = dropout_p, softmax_scale, causal, window_size, _NO_SOFTCAP, alibi_slopes, deterministic
-    batch = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
-    results = current.flash_attn_varlen_kvpacked_func(q, kv, *batch, *rules, return_attn_probs)
+    settings = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *rules
+    results = current.flash_attn_varlen_kvpacked_func(q, kv, *settings, return_attn_probs)
     return _with_padded_lse(results, cu_seqlens_q, max_seqlen_q)
 
 
@@ -143,12 +141,10 @@ def flash_attn_with_kvcache(
     alibi_slopes: Tensor | None = None,
     num_splits: int = 0,
 ) -> Any:
-    appended = k, v, rotary_cos, rotary_sin
     places = cache_seqlens, cache_batch_idx, None, block_table
     rules = softmax_scale, causal, window_size, _NO_SOFTCAP, rotary_interleaved, alibi_slopes
-    return current.flash_attn_with_kvcache(
-        q, k_cache, v_cache, *appended, *places, *rules, num_splits
-    )
+    settings = k, v, rotary_cos, rotary_sin, *places, *rules
+    return current.flash_attn_with_kvcache(q, k_cache, v_cache, *settings, num_splits)
 
 
 def _with_padded_lse(results: Any, cu_seqlens: Tensor, max_seqlen: Length) -> Any:

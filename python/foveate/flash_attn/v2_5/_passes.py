@@ -9,9 +9,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from foveate._options import window_bounds
 from foveate.flash_attn import _passes as current
-from foveate.flash_attn._shared import Length
+from foveate.flash_attn._shared import Length, window_bounds
 from foveate.flash_attn.v2_5 import _padded_lse
 
 
@@ -47,10 +46,10 @@ def _flash_attn_varlen_forward(
     return_softmax: bool,
     block_table: Tensor | None,
 ) -> tuple[Tensor, ...]:
-    batch = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     rules = _rules(dropout_p, softmax_scale, causal, window_size, alibi_slopes)
+    settings = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *rules
     out, lse, *others = current._flash_attn_varlen_forward(
-        q, k, v, *batch, *rules, return_softmax, block_table
+        q, k, v, *settings, return_softmax, block_table
     )
     return out, q, k, v, out, _padded_lse.pad(lse, cu_seqlens_q, max_seqlen_q), *others
 
@@ -104,11 +103,11 @@ def _flash_attn_varlen_backward(
     rng_state: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     dq, dk, dv = current.gradient_buffers((dq, dk, dv), (q, k, v))
-    batch = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     rules = _rules(dropout_p, softmax_scale, causal, window_size, alibi_slopes)
+    settings = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *rules
     lse = _padded_lse.unpad(softmax_lse, cu_seqlens_q, q.size(0))
     softmax_d = current._flash_attn_varlen_backward(
-        dout, q, k, v, out, lse, dq, dk, dv, *batch, *rules, deterministic, rng_state
+        dout, q, k, v, out, lse, dq, dk, dv, *settings, deterministic, rng_state
     )
     return dq, dk, dv, _padded_lse.pad(softmax_d, cu_seqlens_q, max_seqlen_q, fill=0.0)
 
@@ -121,5 +120,5 @@ def _rules(
     alibi_slopes: Tensor | None,
 ) -> tuple[float, float | None, bool, int, int, float, Tensor | None]:
     """In release 2.8.3's order, with its two bounds and its softcap."""
-    left, right = window_bounds("window_size", window_size)
+    left, right = window_bounds(window_size)
     return dropout_p, softmax_scale, causal, left, right, 0.0, alibi_slopes
