@@ -35,7 +35,7 @@ class Tensor {
     std::int64_t stride = 1;
     if (random != nullptr) {
       std::ranges::shuffle(innermost_first, *random);
-      start_ = (*random)() % 2;
+      start_ = (*random)() % 2 == 0 ? 0 : 1;
       stride += (*random)() % 4 == 0 ? 1 : 0;
     }
     for (const int axis : innermost_first) {
