@@ -46,7 +46,8 @@ def backward(
 ) -> list[Tensor | None]:
     """`_launch.backward`, as an op. Returns dq, dk and dv, then the learned operands' gradients."""
     arguments = (*inputs, *results, dout, dlse, *wanted, *TAIL.flatten(operands, options))
-    dq, dk, dv, *learned = _Backward.apply(*arguments)  # type: ignore[no-untyped-call]
+    op = backward_op if torch.compiler.is_compiling() else _Backward.apply  # Dynamo needs the op.
+    dq, dk, dv, *learned = op(*arguments)
     return [dq, dk, dv, *(x if want else None for x, want in zip(learned, wanted, strict=True))]
 
 
