@@ -91,6 +91,7 @@ def test_script_checks_its_own_text(example, pretrained, capsys, monkeypatch):
     assert example.main(arguments) == 1
 
 
+@pytest.mark.timeout(120, method="thread")  # importing transformers can take much of the default
 def test_each_token_is_the_likeliest_up_to_rounding(example, untrained, device):
     prompts = [torch.randint(1, 99, (length,)).tolist() for length in (40, 1, 9, 23, 5)]
     requests = [example.Request(p, 8, arrival=5 * index) for index, p in enumerate(prompts)]

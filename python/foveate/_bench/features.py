@@ -133,7 +133,7 @@ def _dropout(q: Tensor, k: Tensor, v: Tensor) -> Forwards:
 
     def reference() -> Tensor:
         with torch.no_grad():
-            dropped = ours(return_weights=True)[1].signbit()
+            dropped = ours(return_weights=True)[1] == 0
         return _plain(q, k, v, _causal, dropped=dropped) / (1 - _DROPOUT)
 
     return {
