@@ -10,6 +10,7 @@ namespace foveate::gpu {
 namespace {
 
 using schedule::Policy;
+using schedule::TileShape;
 
 schedule::Tiling tiling_for(const Problem& problem, const DeviceInfo& device,
                             const TileShape& shape) {

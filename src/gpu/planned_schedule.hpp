@@ -26,19 +26,10 @@ class WorkspaceLayout {
   std::size_t bytes_ = 0;
 };
 
-// A kernel holds `rows` of `side`, and streams blocks of `columns` past them.
-struct TileShape {
-  Side side;
-  int rows;
-  int columns;
-  // Only a kernel that gathers its rows can pack heads, cut keys, and list a small batch itself.
-  bool gathers = false;
-};
-
 class PlannedSchedule {
  public:
-  PlannedSchedule(const Problem& problem, const DeviceInfo& device, const TileShape& shape,
-                  WorkspaceLayout& workspace);
+  PlannedSchedule(const Problem& problem, const DeviceInfo& device,
+                  const schedule::TileShape& shape, WorkspaceLayout& workspace);
 
   // 0 when there is nothing to write.
   unsigned blocks() const { return blocks_; }

@@ -2,6 +2,7 @@
 // its bits, packed once by query and once by key. It keeps the mask's broadcast axes.
 #pragma once
 
+#include "rules/plane.hpp"
 #include "rules/visibility.hpp"
 
 namespace foveate::rules {
@@ -51,19 +52,52 @@ struct MaskSummary {
     return base(plane)[bit_bytes(Side::kQuery) + bit_bytes(Side::kKey) + square];
   }
 
+  // The flags as bytes, indexed by square.
+  FOVEATE_SHARED Plane flag_plane() const {
+    const i64 across = squares(Side::kKey);
+    return plane(&flags(0, 0, 0), 1, queries == 1 ? 0 : across, keys == 1 ? 0 : 1);
+  }
+
+  // The bits as words, indexed by row on `side` and by run on the other.
+  FOVEATE_SHARED Plane word_plane(Side side) const {
+    const i64 row = size(side) == 1 ? 0 : kRun / 32;
+    const i64 next_run = size(opposite(side)) == 1 ? 0 : i64{size(side)} * (kRun / 32);
+    const bool by_query = side == Side::kQuery;
+    return plane(run(0, side, 0, 0), 4, by_query ? row : next_run, by_query ? next_run : row);
+  }
+
   // Errs towards kPartial. Both ranges lie within the mask, or along a broadcast axis.
-  FOVEATE_SHARED Cover cover(i64 plane, Range of_queries, Range of_keys) const {
+  FOVEATE_SHARED static Cover cover(const Plane& flags, int sequence, int head, Range of_queries,
+                                    Range of_keys) {
+    const unsigned char* first = flags.at<unsigned char>(sequence, head);
     unsigned seen = 0;
-    for (int q = of_queries.begin / kSquare * kSquare; q < of_queries.end; q += kSquare) {
-      for (int k = of_keys.begin / kSquare * kSquare; k < of_keys.end; k += kSquare) {
-        seen |= flags(plane, q, k);
+    FOVEATE_SHORT_LOOP
+    for (int q = of_queries.begin / kSquare; q * kSquare < of_queries.end; ++q) {
+      FOVEATE_SHORT_LOOP
+      for (int k = of_keys.begin / kSquare; k * kSquare < of_keys.end; ++k) {
+        seen |= first[q * flags.query_stride + k * flags.key_stride];
       }
     }
     if ((seen & kKeepsSome) == 0) return Cover::kEmpty;
     return (seen & kHidesSome) == 0 ? Cover::kFull : Cover::kPartial;
   }
 
+  FOVEATE_SHARED Cover cover(i64 plane_index, Range of_queries, Range of_keys) const {
+    Plane one = flag_plane();
+    one.data = &flags(plane_index, 0, 0);
+    return cover(one, 0, 0, of_queries, of_keys);
+  }
+
  private:
+  FOVEATE_SHARED Plane plane(void* first, int unit, i64 query_stride, i64 key_stride) const {
+    const i64 stride = plane_bytes() / unit;
+    return {first,
+            batch == 1 ? 0 : stride * heads,
+            heads == 1 ? 0 : stride,
+            query_stride,
+            key_stride,
+            heads_an_entry};
+  }
   FOVEATE_SHARED constexpr int on(Side side, int position) const {
     return size(side) == 1 ? 0 : position;
   }

@@ -4,8 +4,11 @@
 
 #if defined(__CUDACC__) || defined(__CUDA__)
 #define FOVEATE_SHARED __host__ __device__ __forceinline__
+// Unrolling a loop of a few turns only costs registers.
+#define FOVEATE_SHORT_LOOP _Pragma("unroll 1")
 #else
 #define FOVEATE_SHARED inline
+#define FOVEATE_SHORT_LOOP
 #endif
 
 namespace foveate {

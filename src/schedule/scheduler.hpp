@@ -30,9 +30,9 @@ struct Schedule {
   }
 };
 
-// Every thread of the team makes every call, and all get the same item. Without kSplits, the
-// schedule neither cuts keys nor packs heads.
-template <class Team, bool kSplits>
+// Every thread of the team makes every call, and all get the same item. kShape repeats what the
+// schedule's tiling says, as constants: that turns most divisions into shifts.
+template <class Team, TileShape kShape>
 class Scheduler {
  public:
   FOVEATE_SHARED Scheduler(const Schedule& schedule, Table* table, u32 block, u32 blocks, Team team)
@@ -46,45 +46,40 @@ class Scheduler {
     }
     if (started_) index_ += blocks_;
     started_ = true;
-    return locate();
+    return schedule_.listed() ? locate_in_table() : locate_among_equals();
   }
 
  private:
-  FOVEATE_SHARED WorkItem locate() {
-    Tiling tiling = schedule_.tiling;
-    if (!kSplits) tiling.pack = 1;
+  FOVEATE_SHARED Tiling tiling() const { return schedule_.tiling.with(kShape); }
+
+  // Equal sequences go as one, with all their heads side by side.
+  FOVEATE_SHARED WorkItem locate_among_equals() const {
     const rules::Batch& batch = schedule_.batch;
-    const bool listed = schedule_.listed();
-    const int units = listed ? table_->units : tiling.tiles(batch.whole(0)) * batch.sequences;
-    if (index_ >= static_cast<u32>(units * tiling.heads)) return {};
+    const int heads = tiling().heads;
+    if (index_ >= static_cast<u32>(tiling().tiles(batch.whole(0)) * batch.sequences * heads))
+      return {};
+    const Place at =
+        place(tiling(), batch.whole(0), 1, static_cast<int>(index_), heads * batch.sequences);
+    return tiling().item(batch.whole(at.head / heads), at.head % heads, at.tile);
+  }
 
-    int index = static_cast<int>(index_);
-    int heads = tiling.heads;
-    Entry entry{batch.whole(0), 1, 0, 0};
-    if (listed) {
-      entry_ = table_->find(index / heads, entry_, team_);
-      entry = table_->entries()[entry_];
-      index -= entry.first_unit * heads;
-    } else {
-      heads *= batch.sequences;  // equal sequences go as one, with all their heads side by side
-    }
-    const int splits = kSplits ? entry.splits : 1;
-    const int tiles = tiling.tiles(entry.sequence);
-    // A lone tile reuses nothing. Its heads then go together, as they share pages of memory.
-    const int length = tiles == 1 ? 1 : entry.sequence.extent(opposite(tiling.side)).length;
-    Place at = place(tiling, index, heads, tiles * splits, length);
-    if (!listed) {
-      entry.sequence = batch.whole(at.head / tiling.heads);
-      at.head %= tiling.heads;
-    }
-    if (splits == 1) return tiling.item(entry.sequence, at.head, at.tile);
-
+  FOVEATE_SHARED WorkItem locate_in_table() {
+    const int heads = tiling().heads;
+    if (index_ >= static_cast<u32>(table_->units * heads)) return {};
+    entry_ = table_->find(static_cast<int>(index_ / heads), entry_, team_);
+    const Entry& entry = table_->entries()[entry_];
+    const int splits = kShape.gathers ? entry.splits : 1;
+    const Place at = place(tiling(), entry.sequence, splits,
+                           static_cast<int>(index_) - entry.first_unit * heads, heads);
     const int split = at.tile % splits;
-    WorkItem item = tiling.item(entry.sequence, at.head, at.tile / splits,
-                                tiling.part(entry.sequence, split, splits));
+    const Range part =
+        splits == 1 ? Range{0, kMaxRows} : tiling().part(entry.sequence, split, splits);
+    WorkItem item = tiling().item(entry.sequence, at.head, at.tile / splits, part);
     item.split = split;
     item.splits = splits;
-    item.slot = entry.first_split_unit * heads + at.head * tiles * splits + at.tile;
+    item.slot = splits == 1 ? 0
+                            : entry.first_split_unit * heads +
+                                  at.head * tiling().tiles(entry.sequence) * splits + at.tile;
     return item;
   }
 

@@ -27,6 +27,15 @@ struct WorkItem {
   }
 };
 
+// A kernel holds `rows` of `side`, and streams blocks of `columns` past them.
+struct TileShape {
+  Side side;
+  int rows;
+  int columns;
+  // Only a kernel that gathers its rows can pack heads, cut keys, and list a small batch itself.
+  bool gathers = false;
+};
+
 struct Tiling {
   rules::Band band;
   Side side;    // of the rows
@@ -38,6 +47,11 @@ struct Tiling {
   // Each of `heads` stands for this many query heads, whose rows are interleaved: row r is token
   // r / pack of member r % pack. That fills a tile when there are few queries.
   int pack = 1;
+
+  FOVEATE_SHARED constexpr Tiling with(TileShape shape) const {
+    return {band,  shape.side,    shape.rows,     shape.columns,
+            heads, sharing_heads, cached_columns, shape.gathers ? pack : 1};
+  }
 
   FOVEATE_SHARED constexpr int tiles(const rules::Sequence& sequence) const {
     return ceil_div(sequence.extent(side).span * pack, rows);
@@ -78,11 +92,14 @@ struct Place {
   int tile;
 };
 
-// The index-th of `heads` x `tiles` items, whose heads each stream `length` columns. Heads go in
-// groups whose columns fit L2, and a group's longest tiles go first. The one short group leads, so
-// that the run ends on enough small tiles to even out the blocks.
-FOVEATE_SHARED constexpr Place place(const Tiling& tiling, int index, int heads, int tiles,
-                                     int length) {
+// The index-th item of a sequence that has `heads` heads; each part of a split tile counts as a
+// tile. Heads go in groups whose columns fit L2, and a group's longest tiles go first. The one
+// short group leads, so that the run ends on enough small tiles to even out the blocks.
+FOVEATE_SHARED constexpr Place place(const Tiling& tiling, const rules::Sequence& sequence,
+                                     int splits, int index, int heads) {
+  const int tiles = tiling.tiles(sequence) * splits;
+  // A lone tile reuses nothing. All its heads then go together, as they share pages of memory.
+  const int length = tiles == splits ? 1 : sequence.extent(opposite(tiling.side)).length;
   const int fitting = greater(tiling.cached_columns / greater(length, 1), 1);
   const int group = lesser(fitting, ceil_div(heads, tiling.sharing_heads)) * tiling.sharing_heads;
   const int short_group = heads % group;

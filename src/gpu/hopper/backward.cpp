@@ -43,7 +43,8 @@ class BackwardPlan final : public Plan {
     std::vector requests{request_for(queries_.config, queries_.kernel),
                          request_for(keys_.config, keys_.kernel)};
     if (problem.has(kMask)) {
-      requests.push_back(summarizer_.emplace(problem, device, workspace_).request(kTarget));
+      summarizer_.emplace(problem, device, workspace_);
+      if (summarizer_->needs_kernel()) requests.push_back(summarizer_->request(kTarget));
     }
     if (queries_.schedule.needs_table() || keys_.schedule.needs_table()) {
       requests.push_back(gpu::small_kernel_request("prepare", kTarget, prepare_));

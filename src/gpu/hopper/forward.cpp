@@ -73,7 +73,8 @@ class ForwardPlan final : public Plan {
       requests.push_back(append_.emplace(problem, device, workspace_).request(kTarget));
     }
     if (config_.variant.mask == Access::kStaged) {
-      requests.push_back(summarizer_.emplace(problem, device, workspace_).request(kTarget));
+      summarizer_.emplace(problem, device, workspace_);
+      if (summarizer_->needs_kernel()) requests.push_back(summarizer_->request(kTarget));
     }
     if (schedule_.needs_table())
       requests.push_back(gpu::small_kernel_request("prepare", kTarget, prepare_));

@@ -125,18 +125,20 @@ Strided<const char> in_bytes(const Layout& layout, const void* data) {
 CommonParams Operands::common(const Variant& variant, const schedule::Schedule& schedule,
                               const rules::MaskSummary& mask, int queries) const {
   const rules::Dropout dropout{problem.dropped_steps, buffers.dropout_state};
-  return {.schedule = schedule,
-          .group_size = problem.group_size(),
-          .scores = {.scores = problem.scores,
-                     .tangent_factor = variant.softcap ? problem.scores.cap_factor() : 0,
-                     .dropout = dropout,
-                     .survivor_scale = dropout.survivor_scale(),
-                     .key_scale = plane(Operand::kKScale),
-                     .alibi = plane(Operand::kAlibiSlopes),
-                     .bias = plane(Operand::kBias),
-                     .mask = plane(Operand::kMask)},
-          .mask = mask,
-          .bias = variant.bias == Access::kStaged ? map(Operand::kBias, queries) : TensorMap{}};
+  return {
+      .schedule = schedule,
+      .group_size = problem.group_size(),
+      .scores = {.scores = problem.scores,
+                 .tangent_factor = variant.softcap ? problem.scores.cap_factor() : 0,
+                 .dropout = dropout,
+                 .survivor_scale = dropout.survivor_scale(),
+                 .key_scale = plane(Operand::kKScale),
+                 .alibi = plane(Operand::kAlibiSlopes),
+                 .bias = plane(Operand::kBias),
+                 .mask = plane(Operand::kMask)},
+      .mask_flags = mask.data != nullptr ? mask.flag_plane() : rules::Plane{},
+      .mask_words = mask.data != nullptr ? mask.word_plane(schedule.tiling.side) : rules::Plane{},
+      .bias = variant.bias == Access::kStaged ? map(Operand::kBias, queries) : TensorMap{}};
 }
 
 }  // namespace foveate::hopper

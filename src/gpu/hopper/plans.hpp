@@ -14,7 +14,7 @@ std::unique_ptr<Plan> plan_backward(const Problem& problem);
 
 template <class Config>
 gpu::KernelRequest request_for(const Config& config, gpu::Kernel& result) {
-  return {spec_of(config), config.threads(), config.shared_bytes(), &result};
+  return {spec_of(config), config.warps().threads(), config.shared_bytes(), &result};
 }
 
 }  // namespace foveate::hopper

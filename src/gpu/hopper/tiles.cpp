@@ -70,7 +70,7 @@ void raise_if_room(Config& config, std::initializer_list<int*> fields) {
 // The widest block whose `per_16_columns` registers fit in a thread beside `sums` accumulators.
 int columns_for(const Variant& variant, int sums, int per_16_columns) {
   // The other registers hold addresses, masks, statistics, and whatever the rules need.
-  const int registers = variant.plain() ? 192 : 176;
+  const int registers = variant.plain() ? 192 : 170;
   return std::min(128, (registers - sums) / per_16_columns * 16);
 }
 

@@ -64,8 +64,8 @@ class Blocks {
 
   FOVEATE_DEVICE static void serve(WorkQueue& queue, const CommonParams& params) {
     const schedule::Schedule& schedule = params.schedule;
-    queue.serve(schedule::Scheduler<kernels::WarpTeam, false>(schedule, schedule.table, blockIdx.x,
-                                                              gridDim.x, {}),
+    queue.serve(schedule::Scheduler<kernels::WarpTeam, schedule::TileShape{kSide, kRows, kColumns}>(
+                    schedule, schedule.table, blockIdx.x, gridDim.x, {}),
                 [&](schedule::WorkItem& item) { count(params, item); });
   }
 
@@ -193,7 +193,7 @@ class Blocks {
   // A key tile takes the same blocks for every head of its group.
   FOVEATE_DEVICE static Survey survey(const CommonParams& params, const schedule::WorkItem& item,
                                       int end) {
-    const rules::MaskSummary& mask = params.mask;
+    const rules::Plane& flags = params.mask_flags;
     const int block = end - 1 - ptx::lane();
     bool live = false;
     bool partial = false;
@@ -204,10 +204,10 @@ class Blocks {
       const int members = kQueryRows ? 1 : params.group_size;
       FOVEATE_NO_UNROLL
       for (int member = 0; member < members;
-           member += mask.heads == 1 ? members : mask.heads_an_entry) {
+           member += flags.head_stride == 0 ? members : flags.heads_an_entry) {
         const rules::Cover cover =
-            mask.cover(mask.plane_of(item.sequence.index, item.head * members + member),
-                       kQueryRows ? rows : columns, kQueryRows ? columns : rows);
+            rules::MaskSummary::cover(flags, item.sequence.index, item.head * members + member,
+                                      kQueryRows ? rows : columns, kQueryRows ? columns : rows);
         live = live || cover != rules::Cover::kEmpty;
         partial = partial || cover != rules::Cover::kFull;
       }
@@ -218,11 +218,14 @@ class Blocks {
   FOVEATE_DEVICE static void load_mask(MaskBits& bits, const CommonParams& params,
                                        const schedule::WorkItem& item, int head, int column) {
     constexpr int kBytes = 4 * kMaskWords;
-    const rules::MaskSummary& mask = params.mask;
+    constexpr int kRun = rules::MaskSummary::kRun;
+    const rules::Plane& words = params.mask_words;
     const int rows = item.sequence.extent(kSide).length - item.row;
-    const u32* first = mask.run(mask.plane_of(item.sequence.index, head), kSide, item.row, column) +
-                       column % rules::MaskSummary::kRun / 32;
-    const int row_words = mask.size(kSide) == 1 ? 0 : rules::MaskSummary::kRun / 32;
+    const u32* first =
+        words.at<u32>(item.sequence.index, head, kQueryRows ? item.row : column / kRun,
+                      kQueryRows ? column / kRun : item.row) +
+        column % kRun / 32;
+    const int row_words = static_cast<int>(words.stride(kSide));
     FOVEATE_UNROLL
     for (int base = 0; base < kRows; base += 32) {
       const int row = base + ptx::lane();

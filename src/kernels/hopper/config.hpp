@@ -24,6 +24,25 @@ FOVEATE_SHARED constexpr int tile_bytes(int rows, int dim) {
 // The columns of a fragment that holds `dim` results.
 FOVEATE_SHARED constexpr int padded(int dim) { return round_up(dim, 16); }
 
+// A block's warpgroups. They start with equal shares of the registers, then move them to where
+// they are needed; two groups already have all that they can address.
+struct Warps {
+  int consumer_groups;
+  int producer_groups = 1;
+  bool busy_producers = false;  // they gather rows or walk a mask, and the consumers can spare some
+
+  FOVEATE_SHARED constexpr int groups() const { return consumer_groups + producer_groups; }
+  FOVEATE_SHARED constexpr int threads() const { return groups() * kGroupThreads; }
+  FOVEATE_SHARED constexpr int consumer_registers() const {
+    if (groups() == 4) return consumer_groups == 3 ? 160 : 208;
+    return busy_producers && consumer_groups == 2 ? 224 : 232;
+  }
+  FOVEATE_SHARED constexpr int producer_registers() const {
+    const int pool = 512 / groups() / 8 * 8 * groups();
+    return (pool - consumer_groups * consumer_registers()) / producer_groups / 8 * 8;
+  }
+};
+
 // A block has `groups` consumer warpgroups. It holds a tile of rows and streams blocks of `columns`
 // past it: keys past queries, or queries past keys.
 struct Shape {
@@ -64,9 +83,8 @@ struct ForwardConfig {
   int fp8_stages = 0;           // buffers for blocks of K, and of V, that are yet to be widened
 
   FOVEATE_SHARED constexpr int rows() const { return (halved ? 1 : shape.groups) * kGroupRows; }
-  FOVEATE_SHARED constexpr int producer_groups() const { return variant.fp8 ? 2 : 1; }
-  FOVEATE_SHARED constexpr int threads() const {
-    return (shape.groups + producer_groups()) * kGroupThreads;
+  FOVEATE_SHARED constexpr Warps warps() const {
+    return {shape.groups, variant.fp8 ? 2 : 1, gathered || variant.mask != Access::kNone};
   }
   // The value columns of one group.
   FOVEATE_SHARED constexpr int out_dim() const {
@@ -93,7 +111,9 @@ struct QueryGradientConfig {
   Shape shape;
 
   FOVEATE_SHARED constexpr int rows() const { return shape.groups * kGroupRows; }
-  FOVEATE_SHARED constexpr int threads() const { return (shape.groups + 1) * kGroupThreads; }
+  FOVEATE_SHARED constexpr Warps warps() const {
+    return {shape.groups, 1, variant.mask != Access::kNone};
+  }
   FOVEATE_SHARED constexpr int shared_bytes() const {
     const int held = tile_bytes(rows(), variant.head_dim) + tile_bytes(rows(), variant.value_dim);
     return shape.tile_stages * held + shape.stream_bytes(variant.head_dim, variant.value_dim) +
@@ -111,7 +131,9 @@ struct KeyGradientConfig {
   bool paired;
 
   FOVEATE_SHARED constexpr int rows() const { return (paired ? 1 : shape.groups) * kGroupRows; }
-  FOVEATE_SHARED constexpr int threads() const { return (shape.groups + 1) * kGroupThreads; }
+  FOVEATE_SHARED constexpr Warps warps() const {
+    return {shape.groups, 1, variant.mask != Access::kNone};
+  }
   FOVEATE_SHARED constexpr int shared_bytes() const {
     const int held = tile_bytes(rows(), variant.head_dim) + tile_bytes(rows(), variant.value_dim);
     const int statistics = round_up(shape.head_stages * shape.columns * 8, 1024);
@@ -128,7 +150,7 @@ struct SquaresConfig {
   bool gradient;  // of the bias; otherwise the result is the weights, and dO and V aren't loaded
 
   FOVEATE_SHARED constexpr int rows() const { return shape.groups * kGroupRows; }
-  FOVEATE_SHARED constexpr int threads() const { return (shape.groups + 1) * kGroupThreads; }
+  FOVEATE_SHARED constexpr Warps warps() const { return {shape.groups}; }
   FOVEATE_SHARED constexpr int shared_bytes() const {
     const int held = tile_bytes(rows(), variant.head_dim) +
                      (gradient ? tile_bytes(rows(), variant.value_dim) : 0);

@@ -78,15 +78,18 @@ class Consumer {
   template <class RingType>
   FOVEATE_DEVICE static void await(RingType& ring, u32 step) {
     ring.await(step);
-    if constexpr (kConfig.gathered) ptx::fence_async_reads();
+    if constexpr (kConfig.gathered && !(EXP & 1)) ptx::fence_async_reads();
   }
 
   FOVEATE_DEVICE void await_keys(u32 step) { await(shared_.keys.ring, step); }
 
   FOVEATE_DEVICE void start_scores(const WorkQueue::Cursor& work, u32 step) {
     const auto& k = shared_.k.wide[shared_.keys.ring.stage(step)];
+    // The compiler can't tell that this is 0, and so doesn't fill registers with the descriptors of
+    // a wide Q, which are otherwise the same for every block.
+    const int zero = kVariant.head_dim > 256 ? (first_key_ + blocks_left_) >> 31 : 0;
     start_dots<kElement>(scores_, shared_.q[shared_.q_ring.stage(work.count())],
-                         warp_row() / kGroupRows * kGroupRows,
+                         warp_row() / kGroupRows * kGroupRows + zero,
                          k.columns_from<kVariant.head_dim>(0));
   }
 
@@ -192,10 +195,10 @@ class Consumer {
   Fragment<padded(kOutDim)> out_;
 };
 
-extern "C" __global__ void __launch_bounds__(kConfig.threads(), 1)
+extern "C" __global__ void __launch_bounds__(kConfig.warps().threads(), 1)
     foveate_forward(const __grid_constant__ ForwardParams params) {
   Shared& shared = ptx::dynamic_shared<Shared>();
-  run_roles<kShape.groups, kConfig.producer_groups()>(
+  run_roles<kConfig.warps()>(
       shared, [&] { Producers::schedule(shared, params); },
       [&](int warp) { Producers::produce(shared, params, warp); },
       [&](int warp) { Consumer(shared, params, warp).run(); });

@@ -83,6 +83,8 @@ FOVEATE_DEVICE void widen_next(StreamType& stream, typename StreamType::Tiles& t
 }
 
 class Producers {
+  static constexpr schedule::TileShape kTileShape{Side::kQuery, kConfig.rows(), kKeys, true};
+
  public:
   FOVEATE_DEVICE static void schedule(Shared& shared, const ForwardParams& params) {
     const schedule::Schedule& schedule = params.common.schedule;
@@ -90,17 +92,18 @@ class Producers {
     kernels::WarpTeam team;
     schedule::Table* table = schedule.table;
     if (table == nullptr && schedule.listed()) {
-      fill_small_table(shared.table[0], schedule.tiling, schedule.batch, schedule.splitting, team);
+      fill_small_table(shared.table[0], schedule.tiling.with(kTileShape), schedule.batch,
+                       schedule.splitting, team);
       table = &shared.table[0].table;
     }
     if (partials.count != nullptr && blockIdx.x == 0 && ptx::lane() == 0) {
       *partials.count = table->split_units * schedule.tiling.heads;
     }
-    shared.work.serve(
-        schedule::Scheduler<kernels::WarpTeam, true>(schedule, table, blockIdx.x, gridDim.x, team),
-        [&](const schedule::WorkItem& item) {
-          if (item.splits > 1 && ptx::lane() == 0) partials.items[item.slot] = item;
-        });
+    shared.work.serve(schedule::Scheduler<kernels::WarpTeam, kTileShape>(
+                          schedule, table, blockIdx.x, gridDim.x, team),
+                      [&](const schedule::WorkItem& item) {
+                        if (item.splits > 1 && ptx::lane() == 0) partials.items[item.slot] = item;
+                      });
   }
 
   FOVEATE_DEVICE static void produce(Shared& shared, const ForwardParams& params, int warp) {

@@ -40,7 +40,7 @@ struct Shared {
   Some<Tile<kConfig.rows(), kVariant.head_dim>, kShape.tile_stages> q;
   Keys::Tiles k;
   [[no_unique_address]] Values::Tiles v;
-  [[no_unique_address]] Some<Tile<kWarpRows, kVariant.value_dim>,
+  [[no_unique_address]] Some<Tile<kWarpRows, kConfig.out_dim()>,
                              kConfig.stage_output ? kShape.consumer_warps() : 0> staging;
   [[no_unique_address]] KeyBlocks::Buffers rules;
   Ring<kShape.tile_stages> q_ring;

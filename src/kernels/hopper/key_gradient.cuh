@@ -285,10 +285,10 @@ FOVEATE_DEVICE void consume(Shared& shared, const KeyGradientParams& params, int
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kConfig.threads(), 1)
+extern "C" __global__ void __launch_bounds__(kConfig.warps().threads(), 1)
     foveate_key_gradient(const __grid_constant__ KeyGradientParams params) {
   Shared& shared = ptx::dynamic_shared<Shared>();
-  run_roles<kShape.groups>(
+  run_roles<kConfig.warps()>(
       shared, [&] { QueryBlocks::serve(shared.work, params.common); },
       [&](int warp) {
         if (warp == kLoaderWarp) load(shared, params);

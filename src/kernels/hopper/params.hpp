@@ -26,8 +26,9 @@ struct CommonParams {
   schedule::Schedule schedule;
   int group_size;  // query heads to a KV head
   kernels::ScoreParams scores;
-  rules::MaskSummary mask;  // if the mask is staged
-  TensorMap bias;           // likewise
+  rules::Plane mask_flags;  // of a staged mask's summary
+  rules::Plane mask_words;
+  TensorMap bias;  // if staged
 };
 
 struct BoxedInputs {

@@ -136,10 +136,10 @@ class Consumer {
   Fragment<padded(kVariant.head_dim)> dq_;
 };
 
-extern "C" __global__ void __launch_bounds__(kConfig.threads(), 1)
+extern "C" __global__ void __launch_bounds__(kConfig.warps().threads(), 1)
     foveate_query_gradient(const __grid_constant__ QueryGradientParams params) {
   Shared& shared = ptx::dynamic_shared<Shared>();
-  run_roles<kShape.groups>(
+  run_roles<kConfig.warps()>(
       shared, [&] { Shared::KeyBlocks::serve(shared.work, params.common); },
       [&](int warp) {
         if (warp == kLoaderWarp) load(shared, params);

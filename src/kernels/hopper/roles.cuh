@@ -107,15 +107,10 @@ class Turns {
 
 // Splits a block into its roles. `schedule()` runs on the scheduler's warp, `produce(warp)` on the
 // other producer warps, and `consume(warp)` on the consumer warps, counted from 0.
-template <int kConsumerGroups, int kProducerGroups = 1, class Shared, class Schedule, class Produce,
-          class Consume>
+template <Warps kWarps, class Shared, class Schedule, class Produce, class Consume>
 FOVEATE_DEVICE void run_roles(Shared& shared, Schedule schedule, Produce produce, Consume consume) {
-  // The groups start with equal shares of the registers. Two groups have all they can address.
-  constexpr int kGroups = kConsumerGroups + kProducerGroups;
-  constexpr int kPool = 512 / kGroups / 8 * 8 * kGroups;
-  constexpr int kConsumerRegisters = kGroups == 3 ? 232 : kConsumerGroups == 3 ? 160 : 200;
-  constexpr int kProducerRegisters =
-      (kPool - kConsumerGroups * kConsumerRegisters) / kProducerGroups / 8 * 8;
+  constexpr int kProducerGroups = kWarps.producer_groups;
+  constexpr int kGroups = kWarps.groups();
   if (threadIdx.x == 0) {
     shared.init();
     ptx::publish_barriers();
@@ -124,7 +119,7 @@ FOVEATE_DEVICE void run_roles(Shared& shared, Schedule schedule, Produce produce
   ptx::let_next_kernel_start();
   const int warp = ptx::warp();
   if (warp < 4 * kProducerGroups) {
-    if constexpr (kGroups > 2) ptx::shrink_registers<kProducerRegisters>();
+    if constexpr (kGroups > 2) ptx::shrink_registers<kWarps.producer_registers()>();
     if (warp == kSchedulerWarp) {
       // Every access to global memory follows from an item, so this one wait covers the block.
       ptx::wait_for_previous_kernel();
@@ -133,7 +128,7 @@ FOVEATE_DEVICE void run_roles(Shared& shared, Schedule schedule, Produce produce
       produce(warp);
     }
   } else {
-    if constexpr (kGroups > 2) ptx::grow_registers<kConsumerRegisters>();
+    if constexpr (kGroups > 2) ptx::grow_registers<kWarps.consumer_registers()>();
     consume(warp - 4 * kProducerGroups);
   }
 }

@@ -187,7 +187,7 @@ class Consumer {
   Fragment<kKeys> sums_;
 };
 
-extern "C" __global__ void __launch_bounds__(kConfig.threads(), 1)
+extern "C" __global__ void __launch_bounds__(kConfig.warps().threads(), 1)
     foveate_squares(const __grid_constant__ SquaresParams params) {
   Shared& shared = ptx::dynamic_shared<Shared>();
   const auto schedule = [&] {
@@ -197,7 +197,7 @@ extern "C" __global__ void __launch_bounds__(kConfig.threads(), 1)
           if (!closes_square(item)) Shared::KeyBlocks::count(params.common, item);
         });
   };
-  run_roles<kShape.groups>(
+  run_roles<kConfig.warps()>(
       shared, schedule,
       [&](int warp) {
         if (warp == kLoaderWarp) load(shared, params);
