@@ -16,6 +16,7 @@ TOO_SLOW = {
     "test_many_tiles_a_block",
     "test_runs_repeat",
 }
+BORROWED_MARKERS = ("cpu_only", "gpu", "large", "sanitizer")
 NEED_CUDA_MEMORY = {"test_memory_beyond_the_results"}
 # Each further pair of dims and dtype costs three compilations, so these keep to a few.
 QUICK = {
@@ -23,14 +24,25 @@ QUICK = {
     "test_a_neighbouring_sequence_never_shows",
     "test_any_scale",
     "test_close_scores_near_1e5",
-    "test_dims[59-59-bfloat16]",
     "test_dims[192-128-bfloat16]",
+    "test_dims[59-59-bfloat16]",
+    "test_each_cache_kernel_briefly",
     "test_each_kernel_briefly",
+    "test_each_rule_s_kernel_briefly",
     "test_empty_problems",
+    "test_empty_tiles_under_each_schedule",
+    "test_features_combined[0]",
     "test_gradient_through_lse",
+    "test_merged_parts_equal_attention_over_all_keys",
+    "test_page_sizes",
+    "test_pages_behind_a_window_may_be_gone",
     "test_ragged_batches",
+    "test_rotary_positions",
     "test_rows_without_keys",
     "test_rules_that_skip_whole_tiles",
+    "test_split_counts_with_a_cache",
+    "test_stale_slots_and_rows_without_keys",
+    "test_the_sequence_at_fault_appends_nothing_and_gives_nan",
     "test_windows_and_chunks",
 }
 
@@ -49,7 +61,7 @@ def pytest_configure(config):
         return
     importlib.import_module("emulator")
     importlib.import_module("torch").set_num_threads(1)
-    for marker in ("quick: the subset that `make test` runs", "gpu", "large", "sanitizer"):
+    for marker in ("quick: the subset that `make test` runs", *BORROWED_MARKERS):
         config.addinivalue_line("markers", marker)
 
 
@@ -72,7 +84,7 @@ def _is_among(item, names):
 def _suits_the_emulator(item):
     return (
         "backend" in item.fixturenames
-        and item.get_closest_marker("large") is None
+        and not any(item.get_closest_marker(name) for name in ("cpu_only", "large"))
         and not _is_among(item, TOO_SLOW | NEED_CUDA_MEMORY)
         and str(_parameters(item).get("dtype")) != "torch.float32"
     )

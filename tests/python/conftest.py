@@ -27,6 +27,7 @@ GPU_TIMEOUT_SECONDS = 45
 def pytest_configure(config):
     for marker in (
         "gpu: needs a Hopper GPU; skips without one, or fails if FOVEATE_REQUIRE_GPU=1",
+        "cpu_only: left out on a GPU, where it would compile kernels for little gain",
         "large: takes several GB of memory or address space",
         "sanitizer: a small subset that covers each GPU kernel, for compute-sanitizer",
     ):
@@ -50,7 +51,7 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         if any(parameters.get(name) == "hopper" for name in ("backend", "device", "gpu")):
-            if parameters.get("dtype") is torch.float32:
+            if parameters.get("dtype") is torch.float32 or item.get_closest_marker("cpu_only"):
                 continue
             # A faulty kernel hangs inside the driver, where only a second thread can end the test.
             seconds = config.getoption("timeout") or GPU_TIMEOUT_SECONDS

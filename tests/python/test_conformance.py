@@ -1,5 +1,6 @@
 """Both passes against the oracle, over dims, heads, lengths, rules and kinds of batch."""
 
+import itertools
 import random
 
 import pytest
@@ -15,8 +16,14 @@ DIMS = [*((dim, dim) for dim in EQUAL_DIMS), (192, 128), (64, 256), (256, 64)]
 TILE_DIMS = (64, 128, 256)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("dim", "dim_v"), DIMS)
+def dims_and_dtypes():
+    """A GPU compiles three kernels for each, and its two dtypes differ in no layout."""
+    for (dim, dim_v), dtype in itertools.product(DIMS, DTYPES):
+        spared = dtype == torch.float16 and (dim != dim_v or dim not in (59, *TILE_DIMS))
+        yield pytest.param(dim, dim_v, dtype, marks=[pytest.mark.cpu_only] if spared else [])
+
+
+@pytest.mark.parametrize(("dim", "dim_v", "dtype"), list(dims_and_dtypes()))
 def test_dims(backend, dim, dim_v, dtype):
     shared = {"dim": dim, "dim_v": dim_v, "dtype": dtype}
     check(dense(1, 203, 393, heads=2, kv_heads=2, **shared), backend)

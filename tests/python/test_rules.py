@@ -78,9 +78,9 @@ def test_features_combined(backend, index):
     assert_same_bits(run(case, inputs, deterministic=True), results, "a repeat")
 
 
-@pytest.mark.parametrize("dtype", [torch.float32])
-def test_features_combined_in_fp32(backend, dtype):
-    check(PACKED.but(**EVERYTHING | BANDED, dtype=dtype, dim=59), backend)
+@pytest.mark.cpu_only
+def test_features_combined_in_fp32(backend):
+    check(PACKED.but(**EVERYTHING | BANDED, dtype=torch.float32, dim=59), backend)
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_features_combined_in_fp32(backend, dtype):
         dense(2, 300, 1, causal=True),
         dense(2, 0, 5),
         dense(2, 5, 0),
-        dense(1, 3, 3, heads=6, kv_heads=1, dim=59),
+        dense(1, 3, 3, heads=6, kv_heads=1),
     ],
     ids=str,
 )
