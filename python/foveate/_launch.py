@@ -139,9 +139,10 @@ def forward_with_cache(
     tensors = {"q": q, "k": k, "out": out, **operands}
     if not _is_first_columns(v, k):
         tensors["v"] = v
-    elif "v_new" in tensors:
-        v_new, k_new = tensors.pop("v_new"), tensors.get("k_new")
-        if k_new is None or (k_new.numel() > 0 and not _is_first_columns(v_new, k_new)):
+    elif "v_new" in tensors and "k_new" in tensors:
+        v_new = tensors.pop("v_new")
+        shared = v_new.numel() == 0 or _is_first_columns(v_new, tensors["k_new"])
+        if not shared or v_new.shape[-1:] != v.shape[-1:]:
             raise ValueError(
                 "v_cache is a view of k_cache's first columns, but v is not such a view of k; "
                 "expected one, or None"

@@ -122,8 +122,9 @@ def test_latent_values_may_be_given_as_a_view(device):
     before = decode((70, 9), dim_v=48, latent=True, append=True).call()
     call = before.copy(device)
     assert_right(before, call, call.run(v=call.tensors["k"][..., :48]))
-    with pytest.raises(ValueError, match="v is not such a view of k"):
-        call.run(v=call.tensors["k"][..., :48].clone())
+    for wrong in (call.tensors["k"][..., :48].clone(), call.tensors["k"][..., :40]):
+        with pytest.raises(ValueError, match="v is not such a view of k"):
+            call.run(v=wrong)
 
 
 @pytest.mark.parametrize(
