@@ -45,7 +45,7 @@ FOVEATE_INLINE void multiply_block(const Product& product, int first_row, const 
 }
 
 template <Update kUpdate>
-[[gnu::noinline]] void multiply(const Product& given, const float* factors = nullptr) {
+[[gnu::noinline]] void multiply_run(const Product& given, const float* factors) {
   const Product product = given;  // a copy that no store can alias
   // Whole blocks, as long as they leave a multiple of kUnit.
   constexpr int kRun = kBlockRows % kUnit == 0 ? kBlockRows : 2 * kBlockRows;
@@ -54,6 +54,25 @@ template <Update kUpdate>
   for (; row < blocked; row += kBlockRows)
     multiply_block<kUpdate, kBlockRows>(product, row, factors);
   for (; row < product.rows; row += kUnit) multiply_block<kUpdate, kUnit>(product, row, factors);
+}
+
+// A running sum's error grows with its length, so a deep product is a sum of shallow ones.
+template <Update kUpdate>
+void multiply(Product product, const float* factors = nullptr) {
+  constexpr int kMostWords = 128;  // up to here, one run is accurate enough, and a little faster
+  constexpr int kRunWords = 64;
+  if (product.depth <= kMostWords * kPerWord) return multiply_run<kUpdate>(product, factors);
+  float ones[kPanel];
+  fill(ones, kPanel, 1);
+  int rest = product.depth;
+  product.depth = kRunWords * kPerWord;
+  multiply_run<kUpdate>(product, factors);
+  while ((rest -= product.depth) > 0) {
+    product.left.data += kRunWords * product.left.depth_stride;
+    product.right = product.right.from(kRunWords, 0);
+    product.depth = lesser(product.depth, rest);
+    multiply_run<Update::kAccumulate>(product, ones);
+  }
 }
 
 inline i64 multiply_in_registers(int rounds) {
