@@ -88,9 +88,7 @@ void check_positions(const Problem& problem, const rules::Rotary& rotary,
        rotary.positions, " rows of rotary_cos");
 }
 
-}  // namespace
-
-void check_index_data(const rules::Batch& batch) {
+void check_axes(const rules::Batch& batch) {
   check_offsets(batch.q, batch.sequences, name_of(Operand::kCuSeqlensQ), "q");
   check_offsets(batch.k, batch.sequences, name_of(Operand::kCuSeqlensK), "k");
   check_offsets(batch.cache.fresh, batch.sequences, name_of(Operand::kCuSeqlensNew), "k_new");
@@ -98,10 +96,12 @@ void check_index_data(const rules::Batch& batch) {
   if (!batch.cache.given) check_lengths(batch.k, batch.sequences, name_of(Operand::kSeqlensK));
 }
 
+}  // namespace
+
 void check_index_data(const Problem& problem, const Buffers& buffers) {
   if (!problem.ragged()) return;
   rules::Batch batch = batch_of(problem, buffers);
-  check_index_data(batch);
+  check_axes(batch);
   const bool limited = lesser(batch.q.longest, batch.k.longest) < kMaxRows;
   batch.q.longest = batch.k.longest = kMaxRows;  // so that a sequence keeps its lengths
   const rules::Pages pages = pages_of(problem, buffers);

@@ -156,7 +156,5 @@ int room_in(const Problem& problem, Operand operand, Side side);
 // Throws FOVEATE_INVALID_INDEX_DATA, naming the first bad offset, length, cache row, live page or
 // rotary position. The index tensors must be in host memory.
 void check_index_data(const Problem& problem, const Buffers& buffers);
-// The part of that which concerns offsets and used lengths.
-void check_index_data(const rules::Batch& batch);
 
 }  // namespace foveate

@@ -28,6 +28,13 @@ std::unique_ptr<Plan> plan(const Problem& problem) {
 
 }  // namespace
 
-const Backend kBackend{"cpu", FOVEATE_BACKEND_CPU, FOVEATE_DEVICE_CPU, obstacle, plan};
+const Backend kBackend{
+    "cpu",
+    FOVEATE_BACKEND_CPU,
+    FOVEATE_DEVICE_CPU,
+    obstacle,
+    plan,
+    {Feature::kCache, Feature::kPaging, Feature::kFp8, Feature::kValuesInKeys, Feature::kAppend,
+     Feature::kRotary, Feature::kSplits, Feature::kBatchInvariance}};
 
 }  // namespace foveate::cpu

@@ -24,12 +24,11 @@ class Backward final : public Pass {
   }
 
   void run(const Buffers& buffers) const override {
+    check_index_data(problem(), buffers);
     const rules::Batch batch = batch_of(problem(), buffers);
-    check_index_data(batch);
-    auto* workspace = static_cast<std::byte*>(buffers.workspace);
     Call call = describe(buffers);
-    place_sums(call, workspace);
-    auto* turns = reinterpret_cast<int*>(workspace + turns_offset_);
+    place_sums(call, reserved(buffers, sums_offset_));
+    auto* turns = reserved<int>(buffers, turns_offset_);
     std::fill_n(turns, turns_in_head_ * problem().kv_heads, 0);
 
     run_team(threads(), [&](Worker& worker) {
@@ -45,20 +44,15 @@ class Backward final : public Pass {
 
  private:
   // fp32 gradients are their own sums, and a single tile needs none.
-  void place_sums(Call& call, std::byte* workspace) const {
+  void place_sums(Call& call, std::byte* sums) const {
     call.dk_sums = call.dk;
     call.dv_sums = call.dv;
     if (!own_sums_) return;
     constexpr i64 kBytes = sizeof(float);
     const i64 row = (i64{call.dk.width} + call.dv.width) * kBytes;
     const i64 head = row * problem().rows_k;
-    call.dk_sums = {workspace + sums_offset_,
-                    FOVEATE_FLOAT32,
-                    call.dk.width,
-                    head * problem().kv_heads,
-                    row,
-                    head,
-                    kBytes};
+    call.dk_sums = {sums, FOVEATE_FLOAT32, call.dk.width, head * problem().kv_heads, row,
+                    head, kBytes};
     call.dv_sums = call.dk_sums;
     call.dv_sums.data += call.dk.width * kBytes;
     call.dv_sums.width = call.dv.width;

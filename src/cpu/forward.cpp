@@ -3,6 +3,7 @@
 #include <array>
 #include <limits>
 
+#include "cpu/append.hpp"
 #include "cpu/pass.hpp"
 
 namespace foveate::cpu {
@@ -22,17 +23,18 @@ int decode_heads(const Problem& problem) {
 }
 
 // How a sequence's keys are split. This decides the order of its sums, so it depends on nothing but
-// the sequence's own rows and keys.
+// the sequence's own rows and keys, and the count that is `forced`, if that isn't 0.
 class Splits {
  public:
-  Splits(i64 rows, Range keys) : keys_(keys), start_(keys.begin / kSplitUnit * kSplitUnit) {
-    const int wanted = most(rows, keys.size());
+  Splits(i64 rows, Range keys, int forced)
+      : keys_(keys), start_(keys.begin / kSplitUnit * kSplitUnit) {
+    const int wanted = most(rows, keys.size(), forced);
     length_ = greater(round_up(ceil_div(keys.end - start_, wanted), kSplitUnit), kSplitUnit);
   }
 
-  static int most(i64 rows, int keys) {
+  static int most(i64 rows, int keys, int forced) {
     if (rows > kMostSplitRows) return 1;
-    return clamped(keys / kLeastSplitKeys, 1,
+    return clamped(forced == 0 ? keys / kLeastSplitKeys : forced, 1,
                    lesser(kMostSplits, kMostPartials / static_cast<int>(rows)));
   }
 
@@ -121,26 +123,35 @@ class Forward final : public Pass {
     const i64 rows = i64{problem.rows_q} * problem.group_size();
     // The most splits that any sequence can have, and the fewest rows that it then has.
     const i64 fewest = problem.ragged() ? problem.group_size() : greater(rows, i64{1});
-    const int splits = Splits::most(fewest, problem.rows_k);
-    const int tasks_in_tile = Splits::most(greater(rows, i64{1}), problem.rows_k);
+    splits_ = Splits::most(fewest, problem.rows_k, problem.splits);
+    const int tasks_in_tile = Splits::most(greater(rows, i64{1}), problem.rows_k, problem.splits);
     choose_tiling({kernels.forward_rows, kernels.panel,
                    threads() == 1 ? 1 : ceil_div(4 * i64{threads()}, i64{tasks_in_tile})},
                   decode_heads(problem), kernels.forward_scratch);
-    if (splits > 1) {
+    if (splits_ > 1) {
       const double needed = 1.0 * problem.sequences * problem.kv_heads *
-                            static_cast<double>(lesser<i64>(rows * splits, kMostPartials));
+                            static_cast<double>(lesser<i64>(rows * splits_, kMostPartials));
       room_rows_ =
           static_cast<i64>(lesser(needed, greater(1.0 * kMostPartials, 512.0 * threads())));
     }
     room_offset_ = reserve({room_rows_, partial_floats(problem.value_dim), sizeof(float)});
+    rotated_q_offset_ = reserve({static_cast<i64>(rotated_q_bytes(problem))});
   }
 
+  int splits() const override { return splits_; }
+
   void run(const Buffers& buffers) const override {
+    check_index_data(problem(), buffers);
     const rules::Batch batch = batch_of(problem(), buffers);
-    check_index_data(batch);
-    const Call call = describe(buffers);
-    auto* room =
-        reinterpret_cast<float*>(static_cast<std::byte*>(buffers.workspace) + room_offset_);
+    Call call = describe(buffers);
+    if (problem().has(Operand::kKNew)) {
+      std::byte* rotated_q = reserved(buffers, rotated_q_offset_);
+      append(problem(), buffers, rotated_q, threads());
+      if (problem().rotary_dim != 0) {
+        call.q = tensor_of(rotated_q_layout(problem()), rotated_q, problem().head_dim);
+      }
+    }
+    auto* room = reserved<float>(buffers, room_offset_);
     run_team(threads(), [&](Worker& worker) {
       Wave wave(kernels(), call, worker, room, room_rows_);
       const Walk walk{call, worker, wave, scratch_of(buffers, worker)};
@@ -166,7 +177,7 @@ class Forward final : public Pass {
     if (rows == 0) return;
     if (rows <= kMostSplitRows) {
       const QueryRows all{sequence, 0, 0, static_cast<int>(rows)};
-      const Splits splits(rows, keys_seen_by(all));
+      const Splits splits(rows, keys_seen_by(all), problem().splits);
       if (splits.count() > 1) return share_splits(walk, all, splits);
     }
     share_tiles(walk, sequence);
@@ -204,8 +215,7 @@ class Forward final : public Pass {
   // As many as still leave every thread a few tasks.
   int heads_together(const Sequence& sequence, int splits) const {
     if (!decodes(sequence)) return 1;
-    const i64 alike = problem().ragged() ? 1 : problem().sequences;
-    const i64 tasks = alike * problem().kv_heads * splits;
+    const i64 tasks = i64{problem().sequences} * problem().kv_heads * splits;
     return static_cast<int>(clamped<i64>(tasks / (2 * i64{threads()}), 1, tiling().decode_heads));
   }
 
@@ -214,8 +224,10 @@ class Forward final : public Pass {
                                                                          walk.scratch);
   }
 
+  int splits_ = 1;
   i64 room_rows_ = 0;
   std::size_t room_offset_ = 0;
+  std::size_t rotated_q_offset_ = 0;
 };
 
 }  // namespace

@@ -4,12 +4,11 @@
 
 #include <cstring>
 
+#include "core/description.hpp"
 #include "core/error.hpp"
 
 namespace foveate::cpu {
 namespace {
-
-i64 bytes_in(foveate_dtype dtype) { return dtype == FOVEATE_FLOAT32 ? 4 : 2; }
 
 // All of the caller's threads or just one: OpenMP ends the threads that a smaller team leaves out,
 // and the caller's next parallel region would have to start them again.
@@ -65,44 +64,47 @@ std::size_t Pass::reserve(std::initializer_list<i64> factors) {
   return offset;
 }
 
+Tensor tensor_of(const Layout& layout, void* data, int width) {
+  if (!layout.present) return {};
+  const i64 bytes = bytes_of(layout.dtype);
+  return {static_cast<std::byte*>(data),
+          layout.dtype,
+          width,
+          layout.batch * bytes,
+          layout.row * bytes,
+          layout.head * bytes,
+          width == 1 ? bytes : layout.dim * bytes};
+}
+
 Call Pass::describe(const Buffers& buffers) const {
-  const auto tensor = [&](Operand operand, foveate_dtype dtype, int width) {
-    const Layout& layout = problem_.layouts[operand];
-    if (!layout.present) return Tensor{};
-    const i64 bytes = bytes_in(dtype);
-    return Tensor{static_cast<std::byte*>(buffers.data[operand]),
-                  dtype,
-                  width,
-                  layout.batch * bytes,
-                  layout.row * bytes,
-                  layout.head * bytes,
-                  width == 1 ? bytes : layout.dim * bytes};
+  using enum Operand;
+  const auto tensor = [&](Operand operand, int width) {
+    return tensor_of(problem_.layouts[operand], buffers.data[operand], width);
   };
-  const auto like_k = [&](Operand name) { return tensor(name, problem_.dtype, problem_.head_dim); };
-  const auto like_v = [&](Operand name) {
-    return tensor(name, problem_.dtype, problem_.value_dim);
-  };
+  const auto plane = [&](Operand operand) { return plane_of(problem_, buffers, operand); };
   return {.tiling = tiling_,
           .group = problem_.group_size(),
           .band = problem_.band,
           .scores = problem_.scores,
-          .q = like_k(Operand::kQ),
-          .k = like_k(Operand::kK),
-          .v = like_v(Operand::kV),
-          .out = like_v(Operand::kOut),
-          .lse = tensor(Operand::kLse, FOVEATE_FLOAT32, 1),
-          .dout = like_v(Operand::kDout),
-          .dlse = tensor(Operand::kDlse, FOVEATE_FLOAT32, 1),
-          .dq = like_k(Operand::kDq),
-          .dk = like_k(Operand::kDk),
-          .dv = like_v(Operand::kDv),
+          .pages = pages_of(problem_, buffers),
+          .k_scale = plane(kKScale),
+          .v_scale = plane(kVScale),
+          .q = tensor(kQ, problem_.head_dim),
+          .k = tensor(kK, problem_.head_dim),
+          .v = tensor(problem_.has(kV) ? kV : kK, problem_.value_dim),
+          .out = tensor(kOut, problem_.value_dim),
+          .lse = tensor(kLse, 1),
+          .dout = tensor(kDout, problem_.value_dim),
+          .dlse = tensor(kDlse, 1),
+          .dq = tensor(kDq, problem_.head_dim),
+          .dk = tensor(kDk, problem_.head_dim),
+          .dv = tensor(kDv, problem_.value_dim),
           .dk_sums = {},
           .dv_sums = {}};
 }
 
 std::byte* Pass::scratch_of(const Buffers& buffers, const Worker& worker) const {
-  return static_cast<std::byte*>(buffers.workspace) + scratch_offset_ +
-         worker.index() * scratch_bytes_;
+  return reserved(buffers, scratch_offset_) + worker.index() * scratch_bytes_;
 }
 
 QueryRows Pass::tile_of(const Sequence& sequence, int kv_head, i64 tile) const {
@@ -124,7 +126,7 @@ void share_fill(Worker& worker, const Tensor& tensor, const Sequence& sequence, 
                 Range positions, int heads, float value) {
   constexpr int kRowsInTask = 256;
   if (tensor.data == nullptr) return;
-  const i64 bytes = bytes_in(tensor.dtype);
+  const i64 bytes = bytes_of(tensor.dtype);
   const auto fill_row = [&](std::byte* row) {
     if (value == 0 && tensor.element == bytes) {
       std::memset(row, 0, tensor.width * bytes);

@@ -41,6 +41,11 @@ class Pass : public Plan {
   // Adds the product of `factors` to the workspace, and returns the offset of those bytes.
   std::size_t reserve(std::initializer_list<i64> factors);
 
+  template <class Item = std::byte>
+  static Item* reserved(const Buffers& buffers, std::size_t offset) {
+    return reinterpret_cast<Item*>(static_cast<std::byte*>(buffers.workspace) + offset);
+  }
+
   Call describe(const Buffers& buffers) const;
   std::byte* scratch_of(const Buffers& buffers, const Worker& worker) const;
 
@@ -63,6 +68,8 @@ class Pass : public Plan {
   std::size_t scratch_bytes_ = 0;
   std::size_t workspace_bytes_ = 0;
 };
+
+Tensor tensor_of(const Layout& layout, void* data, int width);
 
 // Lists the tasks that write `value`, which is 0 unless the tensor is fp32, to some of a sequence's
 // rows in all of their heads.

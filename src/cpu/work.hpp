@@ -22,11 +22,14 @@ struct Tensor {
   i64 head = 0;
   i64 element = 0;
 
-  // The one place where a row is addressed. `position` counts from the sequence's start.
+  [[gnu::always_inline]] std::byte* at(i64 entry, i64 row_index, i64 head_index) const {
+    return data + (entry * batch + row_index * row + head_index * head);
+  }
+
+  // `position` counts from the sequence's start. Not for k and v, which may be paged.
   [[gnu::always_inline]] std::byte* at(const Sequence& sequence, Side side, int position,
                                        int head_index) const {
-    const i64 start = sequence.extent(side).start;
-    return data + (sequence.batch_of(side) * batch + (start + position) * row + head_index * head);
+    return at(sequence.batch_of(side), sequence.extent(side).start + position, head_index);
   }
 };
 
@@ -44,6 +47,8 @@ struct Call {
   int group;  // query heads for each KV head
   rules::Band band;
   rules::Scores scores;
+  rules::Pages pages;
+  rules::Plane k_scale, v_scale;
   Tensor q, k, v, out, lse, dout, dlse, dq, dk, dv;
   Tensor dk_sums, dv_sums;  // fp32; where backward adds up the query tiles' parts
 };
@@ -93,8 +98,8 @@ struct BackwardTask {
 void await_turn(int& current, int turn);
 void pass_turn(int& current, int turn);
 
-// Every kernel's key tile divides this.
-constexpr int kSplitUnit = 256;
+// Kernels round ranges of keys out to a divisor of this, so splits must meet at its multiples.
+constexpr int kSplitUnit = 32;
 
 // The kernels of one instruction set.
 struct Kernels {

@@ -106,7 +106,7 @@ class BackwardTile {
     for (int key = task.keys.begin; key < task.keys.end; key += kBackwardKeys) {
       const Range used{key, lesser(key + kBackwardKeys, rows.sequence.k.length)};
       const Range tile = rounded_out(used, kUnit);
-      pack_keys(call, rows, tile);
+      pack_keys(call, rows, used, tile);
       const Range active = panels_that_see(rows, tile);
       for (int row = active.begin; row < active.end; row += kPanel) attend(call, task, row, tile);
       dk_.compute(tile.size(), active);
@@ -161,11 +161,11 @@ class BackwardTile {
     }
   }
 
-  void pack_keys(const Call& call, const QueryRows& rows, Range tile) const {
-    list_keys(call.k, rows.sequence, rows.kv_head, tile, list_);
+  void pack_keys(const Call& call, const QueryRows& rows, Range used, Range tile) const {
+    list_keys(call, call.k, rows, used, tile, list_);
     keys_.pack(call.k, list_, tile.size());
     key_columns_.pack(call.k, list_, tile.size());
-    list_keys(call.v, rows.sequence, rows.kv_head, tile, list_);
+    list_keys(call, call.v, rows, used, tile, list_);
     values_.pack(call.v, list_, tile.size());
   }
 
@@ -188,7 +188,7 @@ class BackwardTile {
     }
     multiply<Update::kAssign>(
         {values_.from(0), douts_.at(row), dweights_, tile.size(), in_units(call.v.width)});
-    differentiate(Logits(call, lanes_[row / kPanel], tile), row, tile);
+    differentiate(Logits(lanes_[row / kPanel], tile), row, tile);
     multiply<Update::kAccumulate>(
         {key_columns_.from(0), scores_, dq_.at(row), in_units(call.k.width), tile.size()}, ones_);
   }

@@ -15,7 +15,7 @@ constexpr int kDecodeRows = lesser(kLanes, 8);
 constexpr int kDecodeKeys = greater(kPanel, 16);
 static_assert(kSplitUnit % kDecodeKeys == 0);
 
-using DecodeCursor = NextTile<kDecodeKeys>::Cursor;
+using DecodeCursor = Prefetcher<kDecodeKeys>;
 
 // Calls `action` with the least power of two that holds `count` rows, as a constant. It is
 // at least 2, since the softmax takes a tile of two lines or more.
@@ -38,40 +38,49 @@ FOVEATE_INLINE Line read_shuffled(const std::byte* row, int column) {
   }
 }
 
+// Where read_shuffled puts a line's element.
 template <class Type>
-void unshuffle(const float* from, int width, float* to) {
-  for (int column = 0; column < width; column += kPanel) {
-    for (int i = 0; i < kPanel; ++i) {
-      to[column + i] = from[column + (std::is_same_v<Type, Bfloat16> ? i / 2 + i % 2 * kLanes : i)];
-    }
+constexpr int place_of(int element) {
+  return std::is_same_v<Type, Bfloat16> ? element / 2 + element % 2 * kLanes : element;
+}
+
+// Leaves the row's lines `stride` apart.
+template <class Type>
+void shuffle_row(const float* from, int width, float* to, i64 stride) {
+  for (int column = 0; column < width; column += kPanel, to += stride) {
+    for (int i = 0; i < kPanel; ++i) to[place_of<Type>(i)] = from[column + i];
   }
 }
 
-// Repoints the rows that can't be read as whole lines at padded copies. Only the last can be null.
 template <class Type>
-[[gnu::noinline]] void make_readable(const Tensor& tensor, RowList rows, int count, Matrix copies) {
-  const bool in_place = RowFormat<Type>(tensor).whole_lines();
-  for (int i = count - 1; i >= 0 && (!in_place || rows[i] == nullptr); --i) {
+void unshuffle_row(const float* from, int width, float* to) {
+  for (int column = 0; column < width; column += kPanel) {
+    for (int i = 0; i < kPanel; ++i) to[column + i] = from[column + place_of<Type>(i)];
+  }
+}
+
+// Lists a tile's rows `heads` further on than `first`. Those that can't be read as whole lines are
+// replaced by padded copies.
+template <class Type>
+void find_readable(const Tensor& tensor, RowList first, int heads, RowList rows, Matrix copies) {
+  const bool whole_lines = RowFormat<Type>(tensor).whole_lines();
+  const i64 offset = heads * tensor.head;
+  if (whole_lines && first[0] != nullptr && first[kDecodeKeys - 1] != nullptr) [[likely]] {
+    FOVEATE_UNROLL
+    for (int i = 0; i < kDecodeKeys; ++i) rows[i] = first[i] + offset;
+    return;
+  }
+  for (int i = 0; i < kDecodeKeys; ++i) {
+    if (whole_lines && first[i] != nullptr) {
+      rows[i] = first[i] + offset;
+      continue;
+    }
     fill(copies.row(i), padded(tensor.width), 0);
     auto* copy = reinterpret_cast<std::byte*>(copies.row(i));
-    if (rows[i] != nullptr) {
-      copy_elements<Type>(rows[i], tensor.element, copy, Type::kBytes, tensor.width);
+    if (first[i] != nullptr) {
+      copy_elements<Type>(first[i] + offset, tensor.element, copy, Type::kBytes, tensor.width);
     }
     rows[i] = copy;
-  }
-}
-
-// Stores the queries line by line: the first line of each, then the second of each, and so on.
-template <class Type>
-void pack_decode_queries(const Call& call, const QueryRows& rows, int slots, Matrix copies,
-                         float* to) {
-  const std::byte* list[kDecodeRows];
-  list_queries(call, call.q, rows, {0, slots}, list);
-  make_readable<Type>(call.q, list, slots, copies);
-  for (int column = 0; column < call.q.width; column += kPanel) {
-    for (int i = 0; i < slots; ++i, to += kPanel) {
-      store_line(to, read_shuffled<Type>(list[i], column));
-    }
   }
 }
 
@@ -146,6 +155,41 @@ template <class Type, int kRows>
     }
   }
   cursor = ahead;
+}
+
+// The functions for one dtype of the keys and one count of rows.
+struct DecodeProducts {
+  int slots = 0;  // rows, with padding
+  decltype(&shuffle_row<Float32>) shuffle = nullptr;
+  decltype(&unshuffle_row<Float32>) unshuffle = nullptr;
+  decltype(&find_readable<Float32>) find = nullptr;
+  decltype(&decode_dots<Float32, 2>) dots = nullptr;
+  decltype(&decode_values<Float32, 2>) values = nullptr;
+
+  // Stores the queries line by line: the first line of each, then the second of each, and so on.
+  void pack_queries(const Call& call, const QueryRows& rows, float* staging, float* to) const {
+    const std::byte* list[kDecodeRows];
+    list_queries(call, call.q, rows, {0, slots}, list);
+    for (int i = 0; i < slots; ++i) {
+      read_row(call.q, list[i], staging);
+      shuffle(staging, call.q.width, to + i64{i} * kPanel, i64{slots} * kPanel);
+    }
+  }
+};
+
+inline DecodeProducts decode_products(foveate_dtype dtype, int rows) {
+  DecodeProducts products;
+  with_cache_dtype(dtype, [&]<class Type>(Type) {
+    with_decode_rows(rows, [&]<int kRows>(std::integral_constant<int, kRows>) {
+      products = {kRows,
+                  shuffle_row<Type>,
+                  unshuffle_row<Type>,
+                  find_readable<Type>,
+                  decode_dots<Type, kRows>,
+                  decode_values<Type, kRows>};
+    });
+  });
+  return products;
 }
 
 }  // namespace foveate::cpu::FOVEATE_TARGET

@@ -10,7 +10,7 @@
 namespace foveate::cpu::FOVEATE_TARGET {
 
 constexpr int kForwardKeys = 128;
-static_assert(kSplitUnit % kForwardKeys == 0);
+static_assert(kSplitUnit % kUnit == 0);
 
 class ForwardTile {
  public:
@@ -35,9 +35,9 @@ class ForwardTile {
     for (int key = keys.begin / kForwardKeys * kForwardKeys; key < keys.end; key += kForwardKeys) {
       const Range tile = keys.meet({key, key + kForwardKeys});
       if (tile.empty()) continue;
-      list_keys(call.k, rows.sequence, rows.kv_head, tile, list_);
+      list_keys(call, call.k, rows, task.keys, tile, list_);
       keys_.pack(call.k, list_, tile.size());
-      list_keys(call.v, rows.sequence, rows.kv_head, tile, list_);
+      list_keys(call, call.v, rows, task.keys, tile, list_);
       values_.pack(call.v, list_, tile.size());
       for (int row = 0; row < rows.count; row += kPanel) attend(call, row, tile);
     }
@@ -64,7 +64,7 @@ class ForwardTile {
 
     multiply<Update::kAssign>(
         {keys_.from(skipped), queries_.at(row), scores_, keys.size(), in_units(call.k.width)});
-    softmax.step<kPanel>(Logits(call, lanes, keys), keys, scores_.data,
+    softmax.step<kPanel>(Logits(lanes, keys), keys, scores_.data,
                          [to = weights_.data](int line, Line first, Line second) {
                            put_across(Matrix{to, kPanel}.from(line / kPerWord, 0), first, second);
                          });

@@ -14,6 +14,7 @@ struct LaneRules {
   int begin[kPanel];
   int end[kPanel];
   rules::Reach reach;
+  rules::Scores scores;  // with an FP8 key's factor in the scale
 
   // The lanes take `rows_in_line` of the rows, from `first` on, over and over.
   [[gnu::flatten]] void describe(const Call& call, const QueryRows& rows, int first,
@@ -30,6 +31,8 @@ struct LaneRules {
       begin[lane] = keys.begin - lane / rows_in_line;
       end[lane] = keys.end - lane / rows_in_line;
     }
+    scores = call.scores;
+    scores.scale *= entry_of(call.k_scale, rows, rows.kv_head * call.group, 1);
     reach = visibility.reach(Side::kQuery, {query_at(call, rows, first).position,
                                             query_at(call, rows, first + count - 1).position + 1});
   }
@@ -37,8 +40,8 @@ struct LaneRules {
 
 class Logits {
  public:
-  [[gnu::flatten]] Logits(const Call& call, const LaneRules& lanes, Range keys)
-      : scores_(call.scores),
+  [[gnu::flatten]] Logits(const LaneRules& lanes, Range keys)
+      : scores_(lanes.scores),
         lanes_(&lanes),
         partial_(lanes.reach.cover(keys) != rules::Cover::kFull) {}
 

@@ -38,14 +38,15 @@ class RowsAhead {
 
 // For a product whose depth runs along the rows.
 [[gnu::noinline]] inline void pack_along(const Tensor& tensor, RowList rows, int count, Matrix to) {
-  with_dtype(tensor.dtype, [&]<class Type>(Type) {
+  with_cache_dtype(tensor.dtype, [&]<class Type>(Type) {
     const RowFormat<Type> format(tensor);
     RowsAhead ahead(tensor, rows, count);
     for (int i = 0; i < count; ++i) {
       ahead.advance(1);
       const std::byte* row = rows[i];
       float* words = to.row(i);
-      if (kPerWord == 2 && row != nullptr && format.whole_lines()) {
+      if (kPerWord == 2 && std::is_same_v<Type, Bfloat16> && row != nullptr &&
+          format.whole_lines()) {
         for (int word = 0; word < format.width() / 2; word += kLanes) {
           store(words + word, load(row + word * sizeof(float)));
         }
@@ -61,7 +62,7 @@ class RowsAhead {
 // For a product whose depth runs across the rows, of which there is an even count.
 [[gnu::noinline]] inline void pack_across(const Tensor& tensor, RowList rows, int count,
                                           Matrix to) {
-  with_dtype(tensor.dtype, [&]<class Type>(Type) {
+  with_cache_dtype(tensor.dtype, [&]<class Type>(Type) {
     const RowFormat<Type> format(tensor);
     RowsAhead ahead(tensor, rows, count);
     for (int i = 0; i < count; i += 2) {

@@ -35,6 +35,18 @@ struct Bfloat16 {
   }
 };
 
+// E4M3, which is only ever read.
+struct Float8 {
+  using Packed = Bytes;
+  static constexpr i64 kBytes = 1;
+  // Shifted into place, the bits are an fp16 of 1/256 the value, but for a copy of the sign at the
+  // top of the exponent. The carry out of a NaN, which is all ones, sets that bit; else it clears.
+  FOVEATE_INLINE static Floats widen(Bytes x) {
+    const Shorts bits = sign_extend(x) << 7U;
+    return from_half(bits ^ ((bits + 0x80U) & 0x4000U)) * 256.0F;
+  }
+};
+
 // Calls `action` with the type of the problem's dtype. Targets that multiply bf16 serve no other.
 template <class Action>
 FOVEATE_INLINE void with_dtype(foveate_dtype dtype, Action action) {
@@ -43,6 +55,20 @@ FOVEATE_INLINE void with_dtype(foveate_dtype dtype, Action action) {
     if (dtype == FOVEATE_FLOAT16) return action(Float16{});
   }
   action(Bfloat16{});
+}
+
+// The same for a tensor that may be an FP8 cache.
+template <class Action>
+FOVEATE_INLINE void with_cache_dtype(foveate_dtype dtype, Action action) {
+  if (dtype == FOVEATE_FLOAT8_E4M3) return action(Float8{});
+  with_dtype(dtype, action);
+}
+
+// The same for a tensor that may be fp32 in any problem.
+template <class Action>
+FOVEATE_INLINE void with_wide_dtype(foveate_dtype dtype, Action action) {
+  if (kPerWord == 2 && dtype == FOVEATE_FLOAT32) return action(Float32{});
+  with_dtype(dtype, action);
 }
 
 template <class Type>
@@ -109,10 +135,20 @@ class RowFormat {
   int in_place_;  // columns before this are in whole, contiguous lines
 };
 
+// Fills whole lines of `values`.
+[[gnu::noinline]] inline void read_row(const Tensor& tensor, const std::byte* row, float* values) {
+  with_wide_dtype(tensor.dtype, [&]<class Type>(Type) {
+    const RowFormat<Type> format(tensor);
+    for (int column = 0; column < format.width(); column += kPanel) {
+      store_line(values + column, format.read(row, column));
+    }
+  });
+}
+
 // Writes values / divisor. `values` is padded to whole lines.
 [[gnu::noinline]] inline void write_row(const Tensor& tensor, std::byte* row, const float* values,
                                         float divisor) {
-  with_dtype(tensor.dtype, [&]<class Type>(Type) {
+  with_wide_dtype(tensor.dtype, [&]<class Type>(Type) {
     const RowFormat<Type> format(tensor);
     for (int column = 0; column < format.width(); column += kPanel) {
       const Line line = load_line(values + column);
@@ -124,16 +160,24 @@ class RowFormat {
 // Kernels reach rows through lists of addresses, so they don't know how a sequence is laid out.
 using RowList = const std::byte**;
 
-// Keys past the sequence's length are null.
-inline void list_keys(const Tensor& tensor, const Sequence& sequence, int kv_head, Range keys,
-                      RowList list) {
-  const int end = clamped(sequence.k.length, keys.begin, keys.end);
-  if (keys.begin < end) {
-    const std::byte* first = tensor.at(sequence, Side::kKey, keys.begin, kv_head);
-    const i64 stride = tensor.row;
-    for (int i = 0; i < end - keys.begin; ++i) *list++ = first + i * stride;
+// The one place where keys and values are addressed. Those outside `wanted`, which lies within
+// rules::live_keys, are null, and their pages aren't looked up.
+[[gnu::noinline, gnu::flatten]] inline void list_keys(const Call& call, const Tensor& tensor,
+                                                      const QueryRows& rows, Range wanted,
+                                                      Range tile, RowList list) {
+  const Range keys = wanted.meet(tile);
+  const i64 stride = tensor.row;
+  int key = tile.begin;
+  for (; key < lesser(keys.begin, tile.end); ++key) *list++ = nullptr;
+  while (key < keys.end) {
+    const rules::Slot slot = call.pages.locate(rows.sequence, key);
+    int run = keys.end - key;
+    if (call.pages.table != nullptr) run = lesser(run, call.pages.size - slot.row);
+    const std::byte* first = tensor.at(slot.entry, slot.row, rows.kv_head);
+    for (int i = 0; i < run; ++i) *list++ = first + i * stride;
+    key += run;
   }
-  for (int key = end; key < keys.end; ++key) *list++ = nullptr;
+  for (; key < tile.end; ++key) *list++ = nullptr;
 }
 
 // To the second-level cache: the first can't hold many rows at the usual strides.
@@ -141,7 +185,8 @@ FOVEATE_INLINE void prefetch(const std::byte* address) { __builtin_prefetch(addr
 
 // What is worth prefetching of a row.
 inline i64 dense_bytes(const Tensor& tensor) {
-  const i64 element = tensor.dtype == FOVEATE_FLOAT32 ? Float32::kBytes : Float16::kBytes;
+  i64 element = tensor.dtype == FOVEATE_FLOAT32 ? Float32::kBytes : Float16::kBytes;
+  if (tensor.dtype == FOVEATE_FLOAT8_E4M3) element = Float8::kBytes;
   return tensor.element == element ? tensor.width * element : 0;
 }
 
@@ -154,6 +199,12 @@ inline Query query_at(const Call& call, const QueryRows& rows, int index) {
   const i64 row = rows.first + index;
   return {static_cast<int>(row / call.group),
           rows.kv_head * call.group + static_cast<int>(row % call.group)};
+}
+
+// Of slopes, sinks or scales.
+[[gnu::flatten]] inline float entry_of(const rules::Plane& plane, const QueryRows& rows, int head,
+                                       float otherwise) {
+  return plane.given() ? *plane.at<const float>(rows.sequence.index, head) : otherwise;
 }
 
 inline std::byte* row_of(const Tensor& tensor, const QueryRows& rows, Query query) {

@@ -75,7 +75,8 @@ inline void write_results(const Call& call, const QueryRows& rows, int index, Ro
   const bool blind = state.sum == 0;
   // A NaN in a hidden value may have got into the sums.
   if (blind) fill(state.weighted, padded(call.out.width), 0);
-  write_row(call.out, row_of(call.out, rows, query), state.weighted, blind ? 1 : state.sum);
+  const float divisor = blind ? 1 : state.sum / entry_of(call.v_scale, rows, query.head, 1);
+  write_row(call.out, row_of(call.out, rows, query), state.weighted, divisor);
   if (call.lse.data != nullptr) {
     store(row_of(call.lse, rows, query),
           blind ? -kInfinity : state.largest + __builtin_logf(state.sum));

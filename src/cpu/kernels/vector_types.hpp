@@ -21,6 +21,7 @@ using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int __attribute__((vector_size(4 * kLanes)));
 using Bits = u32 __attribute__((vector_size(4 * kLanes)));
 using Shorts = u16 __attribute__((vector_size(2 * kLanes)));
+using Bytes = signed char __attribute__((vector_size(kLanes)));
 
 // Kernels work on lines of two vectors. A panel is a column of such lines.
 constexpr int kPanel = 2 * kLanes;

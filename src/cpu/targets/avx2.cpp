@@ -20,6 +20,9 @@ FOVEATE_INLINE Floats in_register(Floats x) {
 FOVEATE_INLINE Bits zero_extend(Shorts x) {
   return as<Bits>(_mm256_cvtepu16_epi32(as<__m128i>(x)));
 }
+FOVEATE_INLINE Shorts sign_extend(Bytes x) {
+  return as<Shorts>(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(as<i64>(x))));
+}
 FOVEATE_INLINE Floats from_half(Shorts x) { return _mm256_cvtph_ps(as<__m128i>(x)); }
 FOVEATE_INLINE Shorts to_half(Floats x) {
   return as<Shorts>(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));

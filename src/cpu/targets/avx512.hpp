@@ -24,6 +24,9 @@ FOVEATE_INLINE Floats in_register(Floats x) {
 FOVEATE_INLINE Bits zero_extend(Shorts x) {
   return as<Bits>(_mm512_maskz_cvtepu16_epi32(kEveryLane, as<__m256i>(x)));
 }
+FOVEATE_INLINE Shorts sign_extend(Bytes x) {
+  return as<Shorts>(_mm256_cvtepi8_epi16(as<__m128i>(x)));
+}
 FOVEATE_INLINE Floats from_half(Shorts x) {
   return _mm512_maskz_cvtph_ps(kEveryLane, as<__m256i>(x));
 }

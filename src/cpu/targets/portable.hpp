@@ -25,6 +25,7 @@ FOVEATE_INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
 FOVEATE_INLINE Floats in_register(Floats x) { return x; }
 
 FOVEATE_INLINE Bits zero_extend(Shorts x) { return __builtin_convertvector(x, Bits); }
+FOVEATE_INLINE Shorts sign_extend(Bytes x) { return __builtin_convertvector(x, Shorts); }
 
 constexpr u32 kHalfRebias = (127U - 15U) << 23U;
 

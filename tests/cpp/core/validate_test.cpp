@@ -194,14 +194,24 @@ TEST(Validate, NormalisesTheRules) {
 TEST(IndexData, NamesTheFirstBadEntry) {
   std::array offsets{1, 4, 4, 9};
   std::array lengths{3, -1, 0, -1, 5};  // every other one
-  const rules::Axis good{9, {offsets.data(), 1}, {}};
-  const rules::Batch batch{3, good, {9, {offsets.data(), 1}, {lengths.data(), 2}}};
+  Problem problem;
+  problem.packed = true;
+  problem.sequences = 3;
+  problem.rows_q = problem.rows_k = 9;
+  Buffers buffers;
+  for (const Operand operand : {Operand::kCuSeqlensQ, Operand::kCuSeqlensK}) {
+    problem.layouts[operand] = {.present = true, .row = 1};
+    buffers.data[operand] = offsets.data();
+  }
+  problem.layouts[Operand::kSeqlensK] = {.present = true, .row = 2};
+  buffers.data[Operand::kSeqlensK] = lengths.data();
+  const auto check = [&] { check_index_data(problem, buffers); };
   const auto refused = [&](int& entry, int value, const char* message) {
     const int before = std::exchange(entry, value);
-    EXPECT_TRUE(fails([&] { check_index_data(batch); }, FOVEATE_INVALID_INDEX_DATA, message));
+    EXPECT_TRUE(fails(check, FOVEATE_INVALID_INDEX_DATA, message));
     entry = before;
   };
-  EXPECT_NO_THROW(check_index_data(batch));
+  EXPECT_NO_THROW(check());
   refused(offsets[0], -1, "cu_seqlens_q[0] is -1");
   refused(offsets[2], 3, "cu_seqlens_q[2] is 3, but offsets must not fall");
   refused(offsets[3], 10, "cu_seqlens_q[3] is 10, but it must be from 0 to 9");

@@ -122,7 +122,8 @@ Case::Form Case::form_of(Operand operand) const {
 void Case::allocate(Operand operand) {
   const Form form = form_of(operand);
   const i64 rows = form.side == Side::kQuery ? problem_.rows_q : problem_.rows_k;
-  Layout layout{.present = true, .dim = spec_.strides == Strides::kScattered ? 3 : 1};
+  Layout layout{
+      .present = true, .dtype = form.dtype, .dim = spec_.strides == Strides::kScattered ? 3 : 1};
   const i64 row = form.width * layout.dim + (spec_.strides == Strides::kContiguous ? 0 : 1);
   const bool heads_first = spec_.strides == Strides::kHeadsOutermost;
   layout.head = heads_first ? row * rows : row;

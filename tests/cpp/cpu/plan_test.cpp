@@ -132,7 +132,8 @@ TEST(CpuPlan, OffsetsHave64Bits) {
   int column = 0;
   for (const Operand operand : {Operand::kQ, Operand::kK, Operand::kV, Operand::kOut, Operand::kLse,
                                 Operand::kDout, Operand::kDq, Operand::kDk, Operand::kDv}) {
-    problem.layouts[operand] = {.present = true, .row = kStride, .dim = 1};
+    problem.layouts[operand] = {
+        .present = true, .dtype = FOVEATE_FLOAT32, .row = kStride, .dim = 1};
     buffers.data[operand] = memory + column++;
   }
   const auto at = [&](Operand operand, i64 row) -> float& {
