@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/common/cell_set.cuh"
-#include "kernels/common/optional.cuh"
+
 #include "kernels/common/rows.cuh"
 #include "kernels/common/softmax.cuh"
 #include "kernels/common/variant.hpp"
@@ -53,8 +53,11 @@ class Logits {
     for (int half = 0; half < 2; ++half) {
       if constexpr (kVariant.alibi) slope_[half] = *params_.alibi.at<float>(index, heads[half]);
       if constexpr (kVariant.bias == Access::kDirect) {
-        bias_row_[half] =
-            params_.bias.at<Bias>(index, heads[half]) + token_[half] * params_.bias.stride(kSide);
+        const void* plane = kVariant.bias_fp32
+                                ? static_cast<void*>(params_.bias.at<float>(index, heads[half]))
+                                : params_.bias.at<u16>(index, heads[half]);
+        bias_row_[half] = static_cast<const char*>(plane) +
+                          token_[half] * params_.bias.stride(kSide) * kBiasBytes;
       }
       if constexpr (kVariant.mask == Access::kDirect) {
         mask_row_[half] = params_.mask.at<unsigned char>(index, heads[half]) +
@@ -138,7 +141,7 @@ class Logits {
   }
 
  private:
-  using Bias = Pick<kVariant.bias_fp32, float, u16>;
+  static constexpr int kBiasBytes = kVariant.bias_fp32 ? 4 : 2;
 
   template <int kColumns, class OnCap>
   FOVEATE_DEVICE void scale_and_cap(Fragment<kColumns>& dots, OnCap on_cap) const {
@@ -179,11 +182,12 @@ class Logits {
   FOVEATE_DEVICE float with_direct_rules(float x, Cell cell, int column) const {
     const int other = column + thread_column() + cell.column();
     if constexpr (kVariant.bias == Access::kDirect) {
-      const Bias bias = bias_row_[cell.half()][other * params_.bias.stride(opposite(kSide))];
+      const void* bias =
+          bias_row_[cell.half()] + other * params_.bias.stride(opposite(kSide)) * kBiasBytes;
       if constexpr (kVariant.bias_fp32) {
-        add_bias(x, bias);
+        add_bias(x, *static_cast<const float*>(bias));
       } else {
-        add_bias(x, ptx::unpack<kVariant.element>(bias).low);
+        add_bias(x, ptx::unpack<kVariant.element>(*static_cast<const u16*>(bias)).low);
       }
     }
     if constexpr (kVariant.mask == Access::kDirect) {
@@ -203,7 +207,7 @@ class Logits {
   float slope_[2];
   float key_scale_;
   rules::RandomBits stream_{};
-  const Bias* bias_row_[2] = {};
+  const char* bias_row_[2] = {};
   const unsigned char* mask_row_[2] = {};
 };
 

@@ -7,8 +7,9 @@
 
 namespace foveate::hopper {
 
-// For tiles of kRows of kSide. It is a member of the kernel's shared memory.
-template <Variant kVariant, Side kSide, int kRows, int kColumns>
+// For tiles of kRows of kSide. It is a member of the kernel's `Shared`, and its buffers follow
+// `Previous`.
+template <class Previous, Variant kVariant, Side kSide, int kRows, int kColumns>
 class Blocks {
   static constexpr bool kQueryRows = kSide == Side::kQuery;
   static constexpr bool kMask = kVariant.mask == Access::kStaged;
@@ -31,11 +32,9 @@ class Blocks {
     u32 row[kRows][kMaskWords];
   };
 
-  // The large buffers, which the kernel places among its tiles.
-  struct Buffers {
-    [[no_unique_address]] Some<BiasTile, kBias ? kRuleStages : 0> bias;
-    [[no_unique_address]] Some<MaskBits, kMask ? kRuleStages : 0> mask;
-  };
+  using BiasBuffers = BuffersAfter<Previous, BiasTile, kBias ? kRuleStages : 0>;
+  using MaskBuffers = BuffersAfter<BiasBuffers, MaskBits, kMask ? kRuleStages : 0>;
+  static constexpr u32 kEnd = MaskBuffers::kEnd;
 
   struct Header {
     int column;
@@ -93,8 +92,8 @@ class Blocks {
   };
 
   // For the loader's warp. `head` is the query head.
-  FOVEATE_DEVICE void load(Buffers& buffers, u32 step, const CommonParams& params,
-                           const schedule::WorkItem& item, int head, Header header) {
+  FOVEATE_DEVICE void load(u32 step, const CommonParams& params, const schedule::WorkItem& item,
+                           int head, Header header) {
     if constexpr (kStaged) {
       const int stage = ring_.stage(step);
       ptx::Barrier& full = ring_.claim(step);
@@ -102,10 +101,10 @@ class Blocks {
         headers_[stage] = header;
         full.arrive_expecting(kBias ? BiasTile::kBytes : 0);
         if constexpr (kBias)
-          load_bias(buffers.bias[stage], params, item, head, header.column, full);
+          load_bias(BiasBuffers{}[stage], params, item, head, header.column, full);
       }
       if constexpr (kMask) {
-        if (header.masked != 0) load_mask(buffers.mask[stage], params, item, head, header.column);
+        if (header.masked != 0) load_mask(MaskBuffers{}[stage], params, item, head, header.column);
         full.arrive_after_copies();
       }
     }
@@ -115,17 +114,16 @@ class Blocks {
   struct Block {
     int column;
     bool masked;
-    Buffers& buffers;
     int stage;
     int warp_row;
 
     FOVEATE_DEVICE const u32* mask_words(int half) const {
-      return buffers.mask[stage].row[warp_row + kernels::thread_row(half)];
+      return MaskBuffers{}[stage].row[warp_row + kernels::thread_row(half)];
     }
 
     template <class Visit>
     FOVEATE_DEVICE void each_bias(Visit visit) const {
-      const BiasTile& tile = buffers.bias[stage];
+      const BiasTile& tile = BiasBuffers{}[stage];
       FOVEATE_UNROLL
       for (int step = 0; step < kColumns / 16; ++step) {
         ptx::Words words;
@@ -172,9 +170,9 @@ class Blocks {
   };
 
   // For a consumer warp. `column` is where the block lies unless the mask skips some.
-  FOVEATE_DEVICE Block await(Buffers& buffers, u32 step, int column, int warp_row) {
+  FOVEATE_DEVICE Block await(u32 step, int column, int warp_row) {
     if constexpr (kStaged) ring_.await(step);
-    Block block{column, false, buffers, ring_.stage(step), warp_row};
+    Block block{column, false, ring_.stage(step), warp_row};
     if constexpr (kMask) {
       block.column = ptx::uniform(headers_[block.stage].column);
       block.masked = ptx::uniform(headers_[block.stage].masked) != 0;

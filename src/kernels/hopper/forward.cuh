@@ -84,7 +84,7 @@ class Consumer {
   FOVEATE_DEVICE void await_keys(u32 step) { await(shared_.keys.ring, step); }
 
   FOVEATE_DEVICE void start_scores(const WorkQueue::Cursor& work, u32 step) {
-    const auto& k = shared_.k.wide[shared_.keys.ring.stage(step)];
+    const auto& k = shared_.keys.wide[shared_.keys.ring.stage(step)];
     // The compiler can't tell that this is 0, and so doesn't fill registers with the descriptors of
     // a wide Q, which are otherwise the same for every block.
     const int zero = kVariant.head_dim > 256 ? (first_key_ + blocks_left_) >> 31 : 0;
@@ -96,8 +96,7 @@ class Consumer {
   template <int kStillRunning>
   FOVEATE_DEVICE void finish_scores(const WorkQueue::Cursor& work, u32 step) {
     --blocks_left_;
-    const auto block =
-        shared_.blocks.await(shared_.rules, step, first_key_ + blocks_left_ * kKeys, warp_row());
+    const auto block = shared_.blocks.await(step, first_key_ + blocks_left_ * kKeys, warp_row());
     const auto survivors = logits_.survivors<kKeys>(block.column);
     wait_for_products<kStillRunning>(scores_);
     if constexpr (kOwnValues) shared_.keys.ring.release(step);
@@ -111,9 +110,9 @@ class Consumer {
   FOVEATE_DEVICE void start_values(bool add) {
     if constexpr (kOwnValues) await(shared_.values.ring, step_);
     const auto& values =
-        kOwnValues ? shared_.v.wide[shared_.values.ring.stage(step_)].columns_from<kOutDim>(
+        kOwnValues ? shared_.values.wide[shared_.values.ring.stage(step_)].columns_from<kOutDim>(
                          first_out_column())
-                   : shared_.k.wide[shared_.keys.ring.stage(step_)].columns_from<kOutDim>(
+                   : shared_.keys.wide[shared_.keys.ring.stage(step_)].columns_from<kOutDim>(
                          first_out_column());
     start_weighted_sum(out_, weights_, values, add);
   }

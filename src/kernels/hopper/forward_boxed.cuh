@@ -30,13 +30,13 @@ struct Producers {
         shared.work.report_blocks_left(left, work.blocks());
         const KeyBlocks::Header block = walk.next(params.common, item);
         const Window keys = streamed_window(item, Side::kKey, kv_head, block.column);
-        load_next(shared.keys.ring, shared.k.wide, step, inputs.k, keys);
+        load_next(shared.keys.ring, shared.keys.wide, step, inputs.k, keys);
         if (left == work.blocks()) {
           load_next(shared.q_ring, shared.q, work.count(), inputs.q,
                     held_window(item, Side::kQuery));
         }
-        shared.blocks.load(shared.rules, step, params.common, item, item.head, block);
-        load_next(shared.values.ring, shared.v.wide, step, inputs.v, keys);
+        shared.blocks.load(step, params.common, item, item.head, block);
+        load_next(shared.values.ring, shared.values.wide, step, inputs.v, keys);
       }
     }
   }

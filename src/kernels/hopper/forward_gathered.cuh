@@ -18,10 +18,10 @@ __device__ const PoisonRow kPoisonRow;
 
 // Claims the ring's next buffer, and fills row r with the kBytes at `row_at(r)`, or with zeros if
 // that is null. Each lane looks up a few rows; then 8 lanes copy each 128-byte line.
-template <int kBytes, int kStages, int kRows, int kDim, int kCount, class RowAt>
-FOVEATE_DEVICE void gather_next(Ring<kStages>& ring, Some<Tile<kRows, kDim>, kCount>& tiles,
-                                u32 use, RowAt row_at) {
-  using Target = Tile<kRows, kDim>;
+template <int kBytes, int kStages, class Tiles, class RowAt>
+FOVEATE_DEVICE void gather_next(Ring<kStages>& ring, Tiles tiles, u32 use, RowAt row_at) {
+  using Target = typename Tiles::Item;
+  constexpr int kRows = Target::kPanelBytes / Target::kRowBytes;
   const int lane = ptx::lane();
   u64 rows[ceil_div(kRows, 32)];
   FOVEATE_UNROLL
@@ -53,9 +53,9 @@ FOVEATE_DEVICE void gather_next(Ring<kStages>& ring, Some<Tile<kRows, kDim>, kCo
 // For the widening warpgroup: converts the stream's next block. Neighbouring lanes take
 // neighbouring rows, which the swizzle puts in different banks.
 template <class StreamType>
-FOVEATE_DEVICE void widen_next(StreamType& stream, typename StreamType::Tiles& tiles, u32 use) {
-  const auto& from = tiles.narrow[stream.narrow_ring.stage(use)];
-  auto& to = tiles.wide[stream.ring.stage(use)];
+FOVEATE_DEVICE void widen_next(StreamType& stream, u32 use) {
+  const auto& from = stream.narrow[stream.narrow_ring.stage(use)];
+  auto& to = stream.wide[stream.ring.stage(use)];
   constexpr int kAtOnce = greater(kGroupThreads / kKeys, 1);
   const u32 thread = threadIdx.x % kGroupThreads;
   const u32 row = thread % kKeys;
@@ -108,9 +108,9 @@ class Producers {
 
   FOVEATE_DEVICE static void produce(Shared& shared, const ForwardParams& params, int warp) {
     if (warp == kLoaderWarp) {
-      gather<kVariant.head_dim, true>(shared, params, params.gathered.k, shared.keys, shared.k);
+      gather<kVariant.head_dim, true>(shared, params, params.gathered.k, shared.keys);
     } else if (kOwnValues && warp == kSecondLoaderWarp) {
-      gather<kVariant.value_dim, false>(shared, params, params.gathered.v, shared.values, shared.v);
+      gather<kVariant.value_dim, false>(shared, params, params.gathered.v, shared.values);
     } else if (kVariant.fp8 && warp >= 4) {
       widen(shared);
     }
@@ -119,8 +119,7 @@ class Producers {
  private:
   template <int kDim, bool kLeads, class StreamType>
   FOVEATE_DEVICE static void gather(Shared& shared, const ForwardParams& params,
-                                    const Strided<const char>& tensor, StreamType& stream,
-                                    typename StreamType::Tiles& tiles) {
+                                    const Strided<const char>& tensor, StreamType& stream) {
     const schedule::Tiling& tiling = params.common.schedule.tiling;
     u32 step = 0;
     for (auto work = shared.work.first(); work; work = work.next()) {
@@ -139,9 +138,9 @@ class Producers {
           return tensor.at({slot.entry, kv_head, slot.row});
         };
         if constexpr (kVariant.fp8) {
-          gather_next<kDim>(stream.narrow_ring, tiles.narrow, step, row_at);
+          gather_next<kDim>(stream.narrow_ring, stream.narrow, step, row_at);
         } else {
-          gather_next<2 * kDim>(stream.ring, tiles.wide, step, row_at);
+          gather_next<2 * kDim>(stream.ring, stream.wide, step, row_at);
         }
         if (kLeads && left == work.blocks()) gather_queries(shared, params, work);
       }
@@ -161,8 +160,8 @@ class Producers {
     for (auto work = shared.work.first(); work; work = work.next()) {
       FOVEATE_NO_UNROLL
       for (int left = work.blocks(); left > 0; --left, ++step) {
-        widen_next(shared.keys, shared.k, step);
-        if constexpr (kOwnValues) widen_next(shared.values, shared.v, step);
+        widen_next(shared.keys, step);
+        if constexpr (kOwnValues) widen_next(shared.values, step);
       }
     }
   }

@@ -11,7 +11,6 @@ constexpr Shape kShape = kConfig.shape;
 constexpr Element kElement = kVariant.element;
 constexpr int kQueries = kShape.columns;
 
-using QueryBlocks = Blocks<kVariant, Side::kKey, kConfig.rows(), kQueries>;
 using Scores = Fragment<kQueries>;
 using PackedScores = Packed<kElement, kQueries>;
 
@@ -22,19 +21,20 @@ struct Handover {
 };
 
 struct Shared {
-  Some<Tile<kConfig.rows(), kVariant.head_dim>, kShape.tile_stages> k;
-  Some<Tile<kConfig.rows(), kVariant.value_dim>, kShape.tile_stages> v;
-  Some<Tile<kQueries, kVariant.head_dim>, kShape.head_stages> q;
-  Some<Tile<kQueries, kVariant.value_dim>, kShape.value_stages> dout;
-  [[no_unique_address]] QueryBlocks::Buffers rules;
-  [[no_unique_address]] Some<Handover, kConfig.paired ? KeyGradientConfig::kHandoverStages : 0>
+  BuffersAfter<Control, Tile<kConfig.rows(), kVariant.head_dim>, kShape.tile_stages> k;
+  BuffersAfter<decltype(k), Tile<kConfig.rows(), kVariant.value_dim>, kShape.tile_stages> v;
+  BuffersAfter<decltype(v), Tile<kQueries, kVariant.head_dim>, kShape.head_stages> q;
+  BuffersAfter<decltype(q), Tile<kQueries, kVariant.value_dim>, kShape.value_stages> dout;
+  Blocks<decltype(dout), kVariant, Side::kKey, kConfig.rows(), kQueries> blocks;
+  BuffersAfter<decltype(blocks), Handover, kConfig.paired ? KeyGradientConfig::kHandoverStages : 0>
       handover;
-  ColumnTerms<kQueries> terms[kShape.head_stages];  // travel with q
+  BuffersAfter<decltype(handover), ColumnTerms<kQueries>, kShape.head_stages>
+      terms;  // travel with q
   Ring<kShape.tile_stages> held_ring;
   Ring<kShape.head_stages> q_ring;
   Ring<kShape.value_stages> dout_ring;
   Ring<KeyGradientConfig::kHandoverStages> handover_ring;
-  QueryBlocks blocks;
+
   WorkQueue work;
 
   FOVEATE_DEVICE void init() {
@@ -46,7 +46,9 @@ struct Shared {
     work.init(kShape.consumer_warps());
   }
 };
-static_assert(sizeof(Shared) <= kConfig.shared_bytes());
+static_assert(fits_in<Shared, decltype(Shared::terms)>(kConfig.shared_bytes()));
+
+using QueryBlocks = decltype(Shared::blocks);
 
 // A sequence's statistics start at any alignment, so the lanes copy them word by word.
 FOVEATE_DEVICE void load_terms(ColumnTerms<kQueries>& to, const RowStatistics& from,
@@ -80,7 +82,7 @@ FOVEATE_DEVICE void load(Shared& shared, const KeyGradientParams& params) {
         const QueryBlocks::Header block = walk.next(params.common, item);
         const int head = item.head * members + member;
         const Window queries = streamed_window(item, Side::kQuery, head, block.column);
-        shared.blocks.load(shared.rules, step, params.common, item, head, block);
+        shared.blocks.load(step, params.common, item, head, block);
         load_next(shared.dout_ring, shared.dout, step, params.dout, queries);
         ptx::Barrier& full = load_next(shared.q_ring, shared.q, step, inputs.q, queries);
         load_terms(shared.terms[shared.q_ring.stage(step)], params.statistics, queries);
@@ -137,7 +139,7 @@ class Consumer {
     if constexpr (kDuty == Duty::kKeys) {
       add_to_keys();
     } else {
-      const auto block = shared_.blocks.await(shared_.rules, step_, query, warp_ * kWarpRows);
+      const auto block = shared_.blocks.await(step_, query, warp_ * kWarpRows);
       if constexpr (kDuty == Duty::kValues) {
         add_to_values(block);
       } else if (seen.meet({block.column, block.column + kQueries}).empty()) {

@@ -13,7 +13,7 @@ constexpr Element kElement = kVariant.element;
 constexpr int kKeys = kShape.columns;
 
 using Shared = QueryHolder<kVariant, kShape, true>;
-static_assert(sizeof(Shared) <= kConfig.shared_bytes());
+static_assert(fits_in<Shared, Shared::KeyBlocks>(kConfig.shared_bytes()));
 
 FOVEATE_DEVICE void load(Shared& shared, const QueryGradientParams& params) {
   u32 step = 0;
@@ -50,7 +50,7 @@ class Consumer {
       FOVEATE_NO_UNROLL
       for (int key = first_key + (work.blocks() - 1) * kKeys; key >= first_key;
            key -= kKeys, ++step_) {
-        const auto block = shared_.blocks.await(shared_.rules, step_, key, warp_ * kWarpRows);
+        const auto block = shared_.blocks.await(step_, key, warp_ * kWarpRows);
         if (seen.meet({block.column, block.column + kKeys}).empty()) {
           shared_.blocks.release(step_);
           shared_.k_ring.skip(step_);

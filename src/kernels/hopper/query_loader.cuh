@@ -10,14 +10,13 @@ template <Variant kVariant, Shape kShape, bool kGradient>
 struct QueryHolder {
   static constexpr int kRows = kShape.groups * kGroupRows;
   static constexpr int kKeys = kShape.columns;
-  using KeyBlocks = Blocks<kVariant, Side::kQuery, kRows, kKeys>;
 
-  Some<Tile<kRows, kVariant.head_dim>, kShape.tile_stages> q;
-  [[no_unique_address]] Some<Tile<kRows, kVariant.value_dim>, kGradient ? kShape.tile_stages : 0>
+  BuffersAfter<Control, Tile<kRows, kVariant.head_dim>, kShape.tile_stages> q;
+  BuffersAfter<decltype(q), Tile<kRows, kVariant.value_dim>, kGradient ? kShape.tile_stages : 0>
       dout;
-  Some<Tile<kKeys, kVariant.head_dim>, kShape.head_stages> k;
-  [[no_unique_address]] Some<Tile<kKeys, kVariant.value_dim>, kShape.value_stages> v;
-  [[no_unique_address]] typename KeyBlocks::Buffers rules;
+  BuffersAfter<decltype(dout), Tile<kKeys, kVariant.head_dim>, kShape.head_stages> k;
+  BuffersAfter<decltype(k), Tile<kKeys, kVariant.value_dim>, kShape.value_stages> v;
+  using KeyBlocks = Blocks<decltype(v), kVariant, Side::kQuery, kRows, kKeys>;
   Ring<kShape.tile_stages> q_ring;
   Ring<kShape.tile_stages> dout_ring;
   Ring<kShape.head_stages> k_ring;
@@ -49,7 +48,7 @@ struct QueryHolder {
       const bool first = left == cursor.blocks();
       load_next(k_ring, k, step, inputs.k, keys);
       if (first) load_next(q_ring, q, held, inputs.q, held_window(item, Side::kQuery));
-      blocks.load(rules, step, params, item, item.head, block);
+      blocks.load(step, params, item, item.head, block);
       if constexpr (kGradient) {
         load_next(v_ring, v, step, inputs.v, keys);
         if (first) load_next(dout_ring, dout, held, dout_map, held_window(item, Side::kQuery));

@@ -5,6 +5,31 @@
 
 namespace foveate::hopper {
 
+// Shared memory starts with a kernel's `Shared` struct, of at most kControlBytes. The buffers
+// follow one another from there, and the struct's members only name them, so that one with no
+// elements takes no room. [[no_unique_address]] won't do: NVRTC 13.0 misplaces what follows it.
+struct Control {
+  static constexpr u32 kEnd = kControlBytes;
+};
+
+template <class Previous, class T, int kCount>
+struct BuffersAfter {
+  static constexpr u32 kBegin =
+      kCount == 0 ? Previous::kEnd : round_up<u32>(Previous::kEnd, alignof(T));
+  static constexpr u32 kEnd = kBegin + kCount * sizeof(T);
+  using Item = T;
+
+  FOVEATE_DEVICE T& operator[](int i) const {
+    return reinterpret_cast<T*>(&ptx::dynamic_shared<char>() + kBegin)[i];
+  }
+};
+
+// Whether a `Shared` struct, whose last buffers are `Last`, fits in `bytes`.
+template <class Shared, class Last>
+FOVEATE_SHARED constexpr bool fits_in(int bytes) {
+  return sizeof(Shared) <= kControlBytes && Last::kEnd <= static_cast<u32>(bytes);
+}
+
 // The barriers of kStages buffers that are used in turn. Both ends count their uses from 0.
 template <int kStages>
 class Ring {
@@ -45,12 +70,12 @@ class Ring {
 };
 
 // Claims the ring's next buffer and fills it from a tensor. Called by a whole warp.
-template <int kStages, class TileType, int kCount>
-FOVEATE_DEVICE ptx::Barrier& load_next(Ring<kStages>& ring, Some<TileType, kCount>& tiles, u32 use,
+template <int kStages, class Tiles>
+FOVEATE_DEVICE ptx::Barrier& load_next(Ring<kStages>& ring, Tiles tiles, u32 use,
                                        const TensorMap& map, const Window& window) {
   ptx::Barrier& full = ring.claim(use);
   if (ptx::elect()) {
-    full.arrive_expecting(TileType::kBytes);
+    full.arrive_expecting(Tiles::Item::kBytes);
     tiles[ring.stage(use)].load(map, window, full);
   }
   return full;

@@ -15,9 +15,9 @@ constexpr int kKeys = kShape.columns;
 constexpr bool kWideResult = kConfig.gradient && kVariant.bias_fp32;
 
 struct Shared : QueryHolder<kVariant, kShape, kConfig.gradient> {
-  float column_sums[kShape.consumer_warps()][kKeys];
+  BuffersAfter<KeyBlocks, float[kKeys], kShape.consumer_warps()> column_sums;
 };
-static_assert(sizeof(Shared) <= kConfig.shared_bytes());
+static_assert(fits_in<Shared, decltype(Shared::column_sums)>(kConfig.shared_bytes()));
 
 FOVEATE_DEVICE void load(Shared& shared, const SquaresParams& params) {
   u32 held = 0;
@@ -78,7 +78,7 @@ class Consumer {
   FOVEATE_DEVICE void add_block(int key, const RowTerms& terms, Both<bool> used, bool last) {
     Fragment<kKeys> weights;
     multiply(weights, shared_.q_ring, shared_.q, shared_.k_ring, shared_.k, last);
-    const auto block = shared_.blocks.await(shared_.rules, step_, key, warp_ * kWarpRows);
+    const auto block = shared_.blocks.await(step_, key, warp_ * kWarpRows);
     logits_.apply(weights, block);
     shared_.blocks.release(step_);
     kernels::recompute_weights(weights, logits_.units(), ptx::any_lane(terms.large()),
@@ -151,7 +151,8 @@ class Consumer {
     const int column = 32 * warp_ + ptx::lane();
     if (column < kKeys) {
       float sum = 0;
-      for (const auto& of_warp : shared_.column_sums) sum += of_warp[column];
+      for (int warp = 0; warp < kShape.consumer_warps(); ++warp)
+        sum += shared_.column_sums[warp][column];
       store_one(square, 0, square.columns.begin + column, sum);
     }
     ptx::named_sync(1, kThreads);

@@ -1,7 +1,6 @@
 // Tiles in shared memory: how the copy engine fills and drains them, and products over them.
 #pragma once
 
-#include "kernels/common/optional.cuh"
 #include "kernels/common/rows.cuh"
 #include "kernels/hopper/config.hpp"
 #include "kernels/hopper/params.hpp"
@@ -16,7 +15,6 @@ using kernels::Fragment;
 using kernels::Packed;
 using kernels::Position;
 using kernels::Row;
-using kernels::Some;
 
 // Where a tile lies in its tensor, and how many rows from there are its sequence's to touch.
 struct Window {

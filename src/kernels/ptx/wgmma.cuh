@@ -6,7 +6,9 @@
 namespace foveate::ptx {
 
 FOVEATE_DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-FOVEATE_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+FOVEATE_DEVICE void wgmma_commit() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
 
 template <int kStillRunning>
 FOVEATE_DEVICE void wgmma_wait() {
