@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveate import _eager, _launch, _operands, _options, _schema
+from foveate import _eager, _launch, _layout, _operands, _options, _schema
 from foveate._operands import Operands
 from foveate._options import LARGEST_INT32, Options
 
@@ -66,7 +66,7 @@ def attend(
         )
 
     if not direct:
-        op = append_op if "k_new" in operands else read_op
+        op = append_once_op if "k_new" in operands else read_op
         return out, op(q, k_cache, v_cache, out, *TAIL.flatten(operands, options))
     lse = _launch.forward_with_cache((q, k_cache, v_cache), out, operands, options, want_lse)
     if changed:
@@ -85,23 +85,37 @@ def _autocast(q: Tensor, k_cache: Tensor, operands: Operands) -> tuple[Tensor, O
     return _eager.autocast(q, dtype), {**operands, **new}
 
 
-def _kernel(q: Tensor, k_cache: Tensor, v_cache: Tensor, out: Tensor, *tail: Any) -> Tensor | None:
-    return _launch.forward_with_cache((q, k_cache, v_cache), out, *TAIL.unflatten(tail), True)
+def _kernel(q: Tensor, k_cache: Tensor, v_cache: Tensor | None, out: Tensor, *tail: Any) -> Any:
+    inputs = (q, k_cache, k_cache if v_cache is None else v_cache)
+    return _launch.forward_with_cache(inputs, out, *TAIL.unflatten(tail), True)
 
 
-def _fake(q: Tensor, k_cache: Tensor, v_cache: Tensor, out: Tensor, *tail: Any) -> Tensor:
+def _fake(q: Tensor, k_cache: Tensor, v_cache: Tensor | None, out: Tensor, *tail: Any) -> Tensor:
     operands, _ = TAIL.unflatten(tail)
     _schema.check_one_device(
-        {"q": q, "k_cache": k_cache, "v_cache": v_cache, "out": out, **operands}
+        _operands.given(q=q, k_cache=k_cache, v_cache=v_cache, out=out) | operands
     )
     return q.new_empty(_launch.lse_shape(q), dtype=torch.float32)
 
 
-def _register(name: str, caches: str) -> Any:
-    schema = f"(Tensor q, {caches}, Tensor(c!) out, {TAIL.schema()}) -> Tensor"
-    return _schema.register(name, schema, _kernel, _fake)
+def _append_once(q: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any) -> Any:
+    """Compilers lose track of a changed view of another changed argument, so this hides it."""
+    latent = _layout.is_first_columns(v_cache, k_cache)
+    return append_op(q, k_cache, None if latent else v_cache, *rest)
 
 
-# Both return the LSE. A compiler may copy what an op mutates, so a mere read has an op of its own.
-read_op = _register("_attention_with_cache", "Tensor k_cache, Tensor v_cache")
-append_op = _register("_append_and_attend", "Tensor(a!) k_cache, Tensor(b!) v_cache")
+def _schema_with(caches: str) -> str:
+    return f"(Tensor q, {caches}, Tensor(c!) out, {TAIL.schema()}) -> Tensor"
+
+
+# All return the LSE. A compiler may copy what an op mutates, so a mere read has an op of its own.
+read_op = _schema.register(
+    "_read_cache", _schema_with("Tensor k_cache, Tensor v_cache"), _kernel, _fake
+)
+append_op = _schema.register(
+    "_append_to_cache", _schema_with("Tensor(a!) k_cache, Tensor(b!)? v_cache"), _kernel, _fake
+)
+# Dynamo can't compare two tensors' memory, but the tracer that looks inside this op can.
+append_once_op = _schema.register_composite(
+    "_append_once", _schema_with("Tensor(a!) k_cache, Tensor(b!) v_cache"), _append_once
+)

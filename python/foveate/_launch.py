@@ -137,12 +137,12 @@ def forward_with_cache(
     if out.data_ptr() == q.data_ptr() and out.numel() > 0:
         raise ValueError("out shares its memory with q; expected a tensor of its own")
     tensors = {"q": q, "k": k, "out": out, **operands}
-    if not _is_first_columns(v, k):
+    if not _layout.is_first_columns(v, k):
         tensors["v"] = v
     elif "v_new" in tensors and "k_new" in tensors:
         v_new = tensors.pop("v_new")
-        shared = v_new.numel() == 0 or _is_first_columns(v_new, tensors["k_new"])
-        if not shared or v_new.shape[-1:] != v.shape[-1:]:
+        shared = v_new.numel() == 0 or _layout.is_first_columns(v_new, tensors["k_new"])
+        if not shared or v_new.shape[-1:] != out.shape[-1:]:
             raise ValueError(
                 "v_cache is a view of k_cache's first columns, but v is not such a view of k; "
                 "expected one, or None"
@@ -157,15 +157,6 @@ def forward_with_cache(
         error.args = (message,)
         raise
     return lse
-
-
-def _is_first_columns(part: Tensor, whole: Tensor) -> bool:
-    if part.data_ptr() != whole.data_ptr() or part.numel() == 0 or part.dtype != whole.dtype:
-        return False
-    if part.shape[:-1] != whole.shape[:-1] or part.shape[-1:] > whole.shape[-1:]:
-        return False
-    axes = zip(part.shape, part.stride(), whole.stride(), strict=False)
-    return all(size == 1 or step == same for size, step, same in axes)
 
 
 def _run(tensors: Operands, options: Options, read: Sequence[str], written: Sequence[str]) -> None:

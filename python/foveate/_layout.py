@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 
 from foveate._operands import Operands
@@ -38,6 +39,16 @@ def run_aligned(
     run(replaced)
     for tensor, padded in copies_back:
         tensor.copy_(padded)
+
+
+def is_first_columns(part: Tensor, whole: Tensor) -> bool:
+    """Whether `part` is `whole[..., :n]`. It also answers for tensors without data."""
+    if not torch._C._is_alias_of(part, whole) or part.storage_offset() != whole.storage_offset():
+        return False
+    if part.dtype != whole.dtype or part.shape[:-1] != whole.shape[:-1]:
+        return False
+    axes = zip(part.shape, whole.shape, part.stride(), whole.stride(), strict=False)
+    return all(size <= most and (size == 1 or step == same) for size, most, step, same in axes)
 
 
 def _is_aligned(tensor: Tensor) -> bool:

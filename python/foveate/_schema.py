@@ -48,6 +48,13 @@ def register(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[
     return getattr(torch.ops.foveate, name).default
 
 
+def register_composite(name: str, schema: str, function: Callable[..., Any]) -> Any:
+    """Defines an op that tracers replace with the ops that `function` calls, and returns it."""
+    torch.library.define(f"foveate::{name}", schema, tags=(torch.Tag.pt2_compliant_tag,))
+    torch.library.impl(f"foveate::{name}", "CompositeImplicitAutograd", function)
+    return getattr(torch.ops.foveate, name).default
+
+
 def refuse_second_derivative(*_: object) -> NoReturn:
     """The derivative of a backward op. Silence would give a wrong zero."""
     raise NotImplementedError("Foveate has no second derivative of attention")

@@ -88,6 +88,22 @@ def test_compile_with_a_cache(name):
     assert_right(before, call, {"out": out, "lse": lse})
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_compile_a_latent_cache_that_is_a_layer_of_a_larger_one(mode):
+    def step(cache, tensors):
+        return foveate.attention_with_cache(
+            k_cache=cache, v_cache=cache[..., :32], **tensors, return_lse=True
+        )
+
+    before = CACHES["latent"].call()
+    call = before.copy("cpu")
+    cache = call.cache("k")
+    assert cache.storage_offset() > 0
+    with mode():
+        out, lse = compiled(step)(cache, call.tensors)
+    assert_right(before, call, {"out": out, "lse": lse})
+
+
 def test_a_cache_without_data_gets_shapes():
     call = CACHES["append"].call("meta")
     results = call.run()
