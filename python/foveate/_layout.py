@@ -43,7 +43,8 @@ def run_aligned(
 
 def is_first_columns(part: Tensor, whole: Tensor) -> bool:
     """Whether `part` is `whole[..., :n]`. It also answers for tensors without data."""
-    if not torch._C._is_alias_of(part, whole) or part.storage_offset() != whole.storage_offset():
+    shared = torch._C._is_alias_of(part, whole)  # type: ignore[attr-defined]
+    if not shared or part.storage_offset() != whole.storage_offset():
         return False
     if part.dtype != whole.dtype or part.shape[:-1] != whole.shape[:-1]:
         return False
