@@ -35,6 +35,8 @@ const Backend kBackend{
     obstacle,
     plan,
     {Feature::kCache, Feature::kPaging, Feature::kFp8, Feature::kValuesInKeys, Feature::kAppend,
-     Feature::kRotary, Feature::kSplits, Feature::kBatchInvariance}};
+     Feature::kRotary, Feature::kSplits, Feature::kBatchInvariance, Feature::kSoftcap,
+     Feature::kAlibi, Feature::kBias, Feature::kBiasGradient, Feature::kMask, Feature::kSinks,
+     Feature::kDropout, Feature::kWeights}};
 
 }  // namespace foveate::cpu

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "cpu/pass.hpp"
+#include "cpu/rule_gradients.hpp"
 
 namespace foveate::cpu {
 namespace {
@@ -21,28 +22,65 @@ class Backward final : public Pass {
       sums_offset_ = reserve({problem.batch_entries(), problem.kv_heads, problem.rows_k,
                               i64{problem.head_dim} + problem.value_dim, sizeof(float)});
     }
+    if (problem.has(Operand::kDbias)) reserve_for_bias();
+    if (problem.has(Operand::kDsinks)) {
+      sink_terms_offset_ =
+          reserve({problem.batch_entries(), problem.heads, problem.rows_q, sizeof(float)});
+    }
   }
 
   void run(const Buffers& buffers) const override {
-    check_index_data(problem(), buffers);
+    Call call = start(buffers);
     const rules::Batch batch = batch_of(problem(), buffers);
-    Call call = describe(buffers);
     place_sums(call, reserved(buffers, sums_offset_));
-    auto* turns = reserved<int>(buffers, turns_offset_);
-    std::fill_n(turns, turns_in_head_ * problem().kv_heads, 0);
+    call.dbias_sums = bias_sums(problem(), buffers, reserved<float>(buffers, bias_sums_offset_));
+    call.sink_terms = sink_terms(problem(), reserved(buffers, sink_terms_offset_));
+    const Order first = reset_order(buffers);
 
     run_team(threads(), [&](Worker& worker) {
-      int* next_turns = turns;
+      clear_scores(worker, problem().layouts[Operand::kDbias], call.dbias_sums.tensor);
+      Order order = first;
       for (int slot = 0; slot < batch.slots(); ++slot) {
         const Sequence sequence = batch.at(slot);
-        share_tiles(call, worker, scratch_of(buffers, worker), sequence, next_turns);
+        share_tiles(call, worker, scratch_of(buffers, worker), sequence, order);
         share_zeros(call, worker, sequence);
-        next_turns += ceil_div(sequence.k.length, kernels().backward_keys);
+        order.turns += ceil_div(sequence.k.length, kernels().backward_keys);
+        if (bias_chains_ != 0) order.bias_progress += tiles_of(sequence) * problem().kv_heads;
       }
+      if (!problem().has(Operand::kDbias) && !problem().has(Operand::kDsinks)) return;
+      worker.wait_for_all();
+      share_bias_rounding(worker, kernels(), problem(), buffers, call.dbias_sums.tensor);
+      share_sink_sums(worker, problem(), buffers, call.sink_terms);
     });
   }
 
  private:
+  // The words that fix the order of a sequence's sums.
+  struct Order {
+    int* turns;
+    int* bias_progress;  // one for each task
+  };
+
+  // KV heads that have their own parts of dbias never wait for each other.
+  void reserve_for_bias() {
+    const Problem& given = problem();
+    bias_chains_ = given.layouts[Operand::kDbias].sizes[2] == 1 ? 1 : given.kv_heads;
+    const i64 whole_tiles = i64{given.rows_q} * given.group_size() / tiling().tile_rows;
+    most_tiles_ = given.batch_entries() * whole_tiles + given.sequences;
+    bias_progress_offset_ = reserve({most_tiles_ + 1, given.kv_heads, sizeof(int)});
+    bias_sums_offset_ = reserve({bias_sum_floats(given), sizeof(float)});
+  }
+
+  // Each chain starts with a task that is already done.
+  Order reset_order(const Buffers& buffers) const {
+    int* turns = reserved<int>(buffers, turns_offset_);
+    std::fill_n(turns, turns_in_head_ * problem().kv_heads, 0);
+    int* progress =
+        std::fill_n(reserved<int>(buffers, bias_progress_offset_), bias_chains_, kPastEveryKey);
+    std::fill_n(progress, most_tiles_ * problem().kv_heads, 0);
+    return {turns, progress};
+  }
+
   // fp32 gradients are their own sums, and a single tile needs none.
   void place_sums(Call& call, std::byte* sums) const {
     call.dk_sums = call.dk;
@@ -58,10 +96,6 @@ class Backward final : public Pass {
     call.dv_sums.width = call.dv.width;
   }
 
-  i64 tiles_of(const Sequence& sequence) const {
-    return ceil_div<i64>(rows_of(sequence), tiling().tile_rows);
-  }
-
   // The key tiles that a query tile adds to; none if there is no such tile.
   Range key_tiles(const Sequence& sequence, i64 tile) const {
     if (tile < 0 || tile >= tiles_of(sequence)) return {0, 0};
@@ -73,13 +107,14 @@ class Backward final : public Pass {
   // Heads vary fastest, so threads seldom wait for a turn unless heads are few. The last tiles come
   // first: under a causal mask they are the longest.
   void share_tiles(const Call& call, Worker& worker, std::byte* scratch, const Sequence& sequence,
-                   int* turns) const {
+                   Order order) const {
     const i64 tiles = tiles_of(sequence);
     const int kv_heads = problem().kv_heads;
     worker.share(tiles * kv_heads, [&](i64 task) {
       const int kv_head = static_cast<int>(task % kv_heads);
       const i64 turn = task / kv_heads;
       const i64 tile = tiles - 1 - turn;
+      int* progress = bias_chains_ == 0 ? nullptr : order.bias_progress + task;
       kernels().backward(call,
                          {.rows = tile_of(sequence, kv_head, tile),
                           .decoded = decodes(sequence),
@@ -87,7 +122,9 @@ class Backward final : public Pass {
                           .keys_of_previous = key_tiles(sequence, tile + 1),
                           .keys_of_next = key_tiles(sequence, tile - 1),
                           .turn = static_cast<int>(turn),
-                          .turns = turns + kv_head * turns_in_head_},
+                          .turns = order.turns + kv_head * turns_in_head_,
+                          .bias_progress = progress,
+                          .bias_progress_of_previous = progress - bias_chains_},
                          scratch);
     });
   }
@@ -108,6 +145,11 @@ class Backward final : public Pass {
   std::size_t turns_offset_ = 0;
   bool own_sums_ = false;
   std::size_t sums_offset_ = 0;
+  int bias_chains_ = 0;  // 0 without dbias, as is the next
+  i64 most_tiles_ = 0;
+  std::size_t bias_progress_offset_ = 0;
+  std::size_t bias_sums_offset_ = 0;
+  std::size_t sink_terms_offset_ = 0;
 };
 
 }  // namespace

@@ -141,9 +141,8 @@ class Forward final : public Pass {
   int splits() const override { return splits_; }
 
   void run(const Buffers& buffers) const override {
-    check_index_data(problem(), buffers);
+    Call call = start(buffers);
     const rules::Batch batch = batch_of(problem(), buffers);
-    Call call = describe(buffers);
     if (problem().has(Operand::kKNew)) {
       std::byte* rotated_q = reserved(buffers, rotated_q_offset_);
       append(problem(), buffers, rotated_q, threads());
@@ -157,6 +156,9 @@ class Forward final : public Pass {
       const Walk walk{call, worker, wave, scratch_of(buffers, worker)};
       for (int slot = 0; slot < batch.slots(); ++slot) share_sequence(walk, batch.at(slot));
       wave.merge();
+      if (call.weights.tensor.data == nullptr) return;
+      clear_scores(worker, problem().layouts[Operand::kWeights], call.weights.tensor);
+      for (int slot = 0; slot < batch.sequences; ++slot) share_weights(walk, batch.at(slot));
     });
   }
 
@@ -187,7 +189,7 @@ class Forward final : public Pass {
   void share_tiles(const Walk& walk, const Sequence& sequence) const {
     const int together = heads_together(sequence, 1);
     const i64 blocks = ceil_div(problem().kv_heads, together);
-    const i64 tiles = ceil_div<i64>(rows_of(sequence), tiling().tile_rows);
+    const i64 tiles = tiles_of(sequence);
     walk.worker.share(tiles * blocks, [&](i64 task) {
       const int kv_head = static_cast<int>(task % blocks) * together;
       const QueryRows rows = tile_of(sequence, kv_head, tiles - 1 - task / blocks);
@@ -210,6 +212,15 @@ class Forward final : public Pass {
                       walk.wave.partials(heads, split, rows.first)});
       });
     }
+  }
+
+  // Needs the LSE.
+  void share_weights(const Walk& walk, const Sequence& sequence) const {
+    const int kv_heads = problem().kv_heads;
+    walk.worker.share(tiles_of(sequence) * kv_heads, [&](i64 task) {
+      const QueryRows rows = tile_of(sequence, static_cast<int>(task % kv_heads), task / kv_heads);
+      kernels().weights(walk.call, {rows, decodes(sequence), keys_seen_by(rows)}, walk.scratch);
+    });
   }
 
   // As many as still leave every thread a few tasks.

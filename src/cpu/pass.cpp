@@ -6,6 +6,7 @@
 
 #include "core/description.hpp"
 #include "core/error.hpp"
+#include "cpu/summarize_mask.hpp"
 
 namespace foveate::cpu {
 namespace {
@@ -21,10 +22,23 @@ int threads_for(const Problem& problem) {
   return problem.threads > 0 ? problem.threads : omp_get_max_threads();
 }
 
+void fill_row(const Tensor& tensor, std::byte* row, float value) {
+  const i64 bytes = bytes_of(tensor.dtype);
+  if (value == 0 && tensor.element == bytes) {
+    std::memset(row, 0, tensor.width * bytes);
+    return;
+  }
+  for (int i = 0; i < tensor.width; ++i) std::memcpy(row + i * tensor.element, &value, bytes);
+}
+
 }  // namespace
 
 Pass::Pass(const Problem& problem, const Kernels& kernels)
-    : problem_(problem), kernels_(&kernels), threads_(threads_for(problem)) {}
+    : problem_(problem), kernels_(&kernels), threads_(threads_for(problem)) {
+  if (problem.has(Operand::kMask) && !problem.mask_summarized) {
+    summary_offset_ = reserve({mask_summary_of(problem, nullptr).bytes()});
+  }
+}
 
 std::string Pass::summary() const {
   return concat("cpu ", problem_.direction == FOVEATE_FORWARD ? "forward" : "backward", ": ",
@@ -76,8 +90,28 @@ Tensor tensor_of(const Layout& layout, void* data, int width) {
           width == 1 ? bytes : layout.dim * bytes};
 }
 
-Call Pass::describe(const Buffers& buffers) const {
+ScoreTensor score_tensor_of(const Problem& problem, const Layout& layout, void* data) {
+  if (!layout.present) return {};
+  Tensor tensor = tensor_of(layout, data, layout.sizes[3]);
+  if (tensor.width == 1) tensor.element = 0;
+  return {tensor, problem.heads / layout.sizes[2]};
+}
+
+rules::MaskSummary Pass::find_mask(const Buffers& buffers) const {
+  if (!problem_.has(Operand::kMask)) return {};
+  if (!problem_.mask_summarized) {
+    return summarize_mask(problem_, buffers, reserved(buffers, summary_offset_), threads_);
+  }
+  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): it is only read
+  return mask_summary_of(problem_, const_cast<void*>(buffers.mask_summary));
+}
+
+Call Pass::start(const Buffers& buffers) const {
   using enum Operand;
+  check_index_data(problem_, buffers);
+  const auto scores = [&](Operand operand) {
+    return score_tensor_of(problem_, problem_.layouts[operand], buffers.data[operand]);
+  };
   const auto tensor = [&](Operand operand, int width) {
     return tensor_of(problem_.layouts[operand], buffers.data[operand], width);
   };
@@ -89,6 +123,14 @@ Call Pass::describe(const Buffers& buffers) const {
           .pages = pages_of(problem_, buffers),
           .k_scale = plane(kKScale),
           .v_scale = plane(kVScale),
+          .alibi_slopes = plane(kAlibiSlopes),
+          .sinks = plane(kSinks),
+          .mask = find_mask(buffers),
+          .dropout = {problem_.dropped_steps, buffers.dropout_state},
+          .plain = problem_.scores.softcap == 0 && problem_.dropped_steps == 0 &&
+                   !problem_.has(kAlibiSlopes) && !problem_.has(kBias) && !problem_.has(kMask),
+          .bias = scores(kBias),
+          .weights = scores(kWeights),
           .q = tensor(kQ, problem_.head_dim),
           .k = tensor(kK, problem_.head_dim),
           .v = tensor(problem_.has(kV) ? kV : kK, problem_.value_dim),
@@ -98,9 +140,7 @@ Call Pass::describe(const Buffers& buffers) const {
           .dlse = tensor(kDlse, 1),
           .dq = tensor(kDq, problem_.head_dim),
           .dk = tensor(kDk, problem_.head_dim),
-          .dv = tensor(kDv, problem_.value_dim),
-          .dk_sums = {},
-          .dv_sums = {}};
+          .dv = tensor(kDv, problem_.value_dim)};
 }
 
 std::byte* Pass::scratch_of(const Buffers& buffers, const Worker& worker) const {
@@ -122,22 +162,24 @@ Range Pass::keys_seen_by(const QueryRows& rows) const {
   return keys.empty() ? Range{0, 0} : keys;
 }
 
+void clear_scores(Worker& worker, const Layout& layout, const Tensor& tensor) {
+  if (tensor.data == nullptr) return;
+  share_score_rows(worker, layout, [&](int entry, int row, int head) {
+    fill_row(tensor, tensor.at(entry, row, head), 0);
+  });
+  worker.wait_for_all();
+}
+
 void share_fill(Worker& worker, const Tensor& tensor, const Sequence& sequence, Side side,
                 Range positions, int heads, float value) {
   constexpr int kRowsInTask = 256;
   if (tensor.data == nullptr) return;
-  const i64 bytes = bytes_of(tensor.dtype);
-  const auto fill_row = [&](std::byte* row) {
-    if (value == 0 && tensor.element == bytes) {
-      std::memset(row, 0, tensor.width * bytes);
-      return;
-    }
-    for (int i = 0; i < tensor.width; ++i) std::memcpy(row + i * tensor.element, &value, bytes);
-  };
   worker.share(ceil_div(positions.size(), kRowsInTask), [&](i64 task) {
     const int first = positions.begin + static_cast<int>(task) * kRowsInTask;
     for (int row = first; row < lesser(first + kRowsInTask, positions.end); ++row) {
-      for (int head = 0; head < heads; ++head) fill_row(tensor.at(sequence, side, row, head));
+      for (int head = 0; head < heads; ++head) {
+        fill_row(tensor, tensor.at(sequence, side, row, head), value);
+      }
     }
   });
 }

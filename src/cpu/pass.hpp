@@ -46,7 +46,8 @@ class Pass : public Plan {
     return reinterpret_cast<Item*>(static_cast<std::byte*>(buffers.workspace) + offset);
   }
 
-  Call describe(const Buffers& buffers) const;
+  // Checks the index data, and summarises the mask if the caller hasn't.
+  Call start(const Buffers& buffers) const;
   std::byte* scratch_of(const Buffers& buffers, const Worker& worker) const;
 
   // A sequence's query rows for each KV head.
@@ -56,20 +57,45 @@ class Pass : public Plan {
   bool decodes(const Sequence& sequence) const {
     return rows_of(sequence) <= kernels_->decode_rows;
   }
+  i64 tiles_of(const Sequence& sequence) const {
+    return ceil_div<i64>(rows_of(sequence), tiling_.tile_rows);
+  }
   QueryRows tile_of(const Sequence& sequence, int kv_head, i64 tile) const;
   Range keys_seen_by(const QueryRows& rows) const;
 
  private:
+  rules::MaskSummary find_mask(const Buffers& buffers) const;
+
   Problem problem_;
   const Kernels* kernels_;
   int threads_;
   Tiling tiling_{};
+  std::size_t summary_offset_ = 0;
   std::size_t scratch_offset_ = 0;
   std::size_t scratch_bytes_ = 0;
   std::size_t workspace_bytes_ = 0;
 };
 
 Tensor tensor_of(const Layout& layout, void* data, int width);
+ScoreTensor score_tensor_of(const Problem& problem, const Layout& layout, void* data);
+
+// Lists the tasks that call visit(batch entry, row, head) for each row of a bias or the weights.
+template <class Visit>
+void share_score_rows(Worker& worker, const Layout& layout, Visit visit) {
+  const int rows = layout.sizes[1];
+  const int heads = layout.sizes[2];
+  const i64 total = i64{layout.sizes[0]} * heads * rows;
+  const i64 in_task = ceil_div(1 << 16, greater(layout.sizes[3], 64));
+  worker.share(ceil_div(total, in_task), [&](i64 task) {
+    for (i64 i = task * in_task; i < lesser((task + 1) * in_task, total); ++i) {
+      visit(static_cast<int>(i / rows / heads), static_cast<int>(i % rows),
+            static_cast<int>(i / rows % heads));
+    }
+  });
+}
+
+// Writes 0 to all of a tensor with the layout's shape, and waits until that is done.
+void clear_scores(Worker& worker, const Layout& layout, const Tensor& tensor);
 
 // Lists the tasks that write `value`, which is 0 unless the tensor is fp32, to some of a sequence's
 // rows in all of their heads.

@@ -7,6 +7,7 @@
 #include <cstddef>
 
 #include "core/problem.hpp"
+#include "rules/dropout.hpp"
 
 namespace foveate::cpu {
 
@@ -33,6 +34,29 @@ struct Tensor {
   }
 };
 
+struct Query {
+  int position;
+  int head;
+};
+
+// An operand whose rows have an element for each key, and whose axes may be broadcast.
+struct ScoreTensor {
+  Tensor tensor;
+  int heads_an_entry = 1;
+
+  // `sequence` is Sequence::index.
+  [[gnu::always_inline]] std::byte* at(int sequence, Query query, int key) const {
+    return tensor.at(sequence, query.position, query.head / heads_an_entry) + key * tensor.element;
+  }
+
+  // How to read or write `keys` elements from such an address.
+  [[gnu::always_inline]] Tensor part(int keys) const {
+    Tensor narrowed = tensor;
+    narrowed.width = keys;
+    return narrowed;
+  }
+};
+
 // What fixes the size of a thread's scratch memory.
 struct Tiling {
   int head_dim;
@@ -48,9 +72,15 @@ struct Call {
   rules::Band band;
   rules::Scores scores;
   rules::Pages pages;
-  rules::Plane k_scale, v_scale;
+  rules::Plane k_scale, v_scale, alibi_slopes, sinks;
+  rules::MaskSummary mask;  // without data if there is none
+  rules::Dropout dropout;
+  bool plain;  // nothing but the scale and the band acts on single scores
+  ScoreTensor bias, weights;
   Tensor q, k, v, out, lse, dout, dlse, dq, dk, dv;
-  Tensor dk_sums, dv_sums;  // fp32; where backward adds up the query tiles' parts
+  // Where backward gathers the query tiles' parts.
+  Tensor dk_sums{}, dv_sums{}, sink_terms{};
+  ScoreTensor dbias_sums{};
 };
 
 // The queries that share a KV head are numbered position * group + head, so that any run of them
@@ -62,10 +92,13 @@ struct QueryRows {
   int count;
 };
 
+// The most numbers that a kernel reads or writes at once.
+constexpr int kWidestLine = 32;
+
 // Forward's state for one row over some of its keys: the weighted sum of the values, padded for
 // the widest vectors, and at the very end the largest logit and the sum of the weights.
 [[gnu::always_inline]] inline i64 partial_floats(int value_dim) {
-  return round_up(value_dim, 32) + 16;
+  return round_up(value_dim, kWidestLine) + 16;
 }
 
 struct ForwardTask {
@@ -84,6 +117,12 @@ struct MergeTask {
   i64 split_stride;
 };
 
+struct WeightsTask {
+  QueryRows rows;
+  bool decoded;  // as in BackwardTask
+  Range keys;
+};
+
 // Query tiles add their parts of dk and dv to each key tile in a fixed order, last tile first.
 struct BackwardTask {
   QueryRows rows;
@@ -93,8 +132,14 @@ struct BackwardTask {
   Range keys_of_next;
   int turn;    // how many query tiles come before this one
   int* turns;  // for each key tile: the turn that may add to it next
+  // With dbias: the keys before which this task, and the one that adds before it, are done with it.
+  int* bias_progress;
+  int* bias_progress_of_previous;
 };
 
+constexpr int kPastEveryKey = kMaxRows + 1;
+
+// Returns when `current` has reached `turn`.
 void await_turn(int& current, int turn);
 void pass_turn(int& current, int turn);
 
@@ -110,12 +155,14 @@ struct Kernels {
   int backward_rows;  // likewise
   int backward_keys;
 
-  std::size_t (*forward_scratch)(const Tiling&);  // serves decode too
+  std::size_t (*forward_scratch)(const Tiling&);  // serves decode and weights too
   std::size_t (*backward_scratch)(const Tiling&);
   void (*forward)(const Call&, const ForwardTask&, std::byte* scratch);
   void (*decode)(const Call&, const ForwardTask&, std::byte* scratch);
   void (*merge)(const Call&, const MergeTask&);
+  void (*weights)(const Call&, const WeightsTask&, std::byte* scratch);
   void (*backward)(const Call&, const BackwardTask&, std::byte* scratch);
+  void (*write_row)(const Tensor&, std::byte* row, const float* values, float divisor);
 
   // For measuring the machine. They return the FLOP done and the bytes read.
   double (*run_arithmetic)(int rounds);

@@ -4,6 +4,7 @@
 // dv = P^T dO and dk = dS^T Q to each key tile when its turn comes.
 #pragma once
 
+#include "cpu/kernels/bias_gradient.hpp"
 #include "cpu/kernels/decode.hpp"
 #include "cpu/kernels/logits.hpp"
 #include "cpu/kernels/operands.hpp"
@@ -11,7 +12,7 @@
 namespace foveate::cpu::FOVEATE_TARGET {
 
 constexpr int kBackwardKeys = kPerWord == 1 ? 64 : 128;
-static_assert(kBackwardKeys % kDecodeKeys == 0 && kBackwardKeys >= kPanel);
+static_assert(kBackwardKeys % kDecodeKeys == 0 && kMostKeys % kBackwardKeys == 0);
 
 // A query tile's part of dk or dv for one key tile: coefficients^T times the tile's rows.
 class KeyGradient {
@@ -28,6 +29,10 @@ class KeyGradient {
 
   // A row for each key.
   Matrix coefficients(int row) const { return coefficients_.from(0, row / kPerWord); }
+
+  void skip_panel(int row, int keys) const {
+    for (int key = 0; key < keys; ++key) put_along(coefficients(row).row(key), Line{});
+  }
 
   void compute(int keys, Range rows) const {
     const Left left{coefficients(rows.begin).data, coefficients_.stride, 1};
@@ -96,34 +101,42 @@ class BackwardTile {
         dweights_(scratch.panel(kBackwardKeys)),
         staging_(scratch.matrix(kPanel, padded(greater(tiling.head_dim, tiling.value_dim)))),
         list_(scratch.take<const std::byte*>(kBackwardKeys)),
-        decoded_(scratch, tiling) {}
+        decoded_(scratch, tiling),
+        rules_(scratch),
+        dbias_(scratch, tiling.tile_rows, kBackwardKeys) {}
 
   void run(const Call& call, const BackwardTask& task) const {
     const QueryRows& rows = task.rows;
     fill(ones_, kPanel, 1);
+    if (wants_dbias(call)) dbias_.start(rows.count);
     for (int row = 0; row < rows.count; row += kPanel) start_panel(call, rows, row);
 
     for (int key = task.keys.begin; key < task.keys.end; key += kBackwardKeys) {
       const Range used{key, lesser(key + kBackwardKeys, rows.sequence.k.length)};
       const Range tile = rounded_out(used, kUnit);
-      pack_keys(call, rows, used, tile);
-      const Range active = panels_that_see(rows, tile);
+      const Range active = panels_that_see(call, rows, tile);
+      if (!active.empty()) pack_keys(call, rows, used, tile);
       for (int row = active.begin; row < active.end; row += kPanel) attend(call, task, row, tile);
-      dk_.compute(tile.size(), active);
-      dv_.compute(tile.size(), active);
-      add_in_turn(call, task, used);
+      add_in_turn(call, task, used, active);
+      if (wants_dbias(call)) dbias_.end_keys(call, task, lanes_, active, used);
     }
 
     for (int row = 0; row < rows.count; row += kPanel) finish_panel(call, rows, row);
+    if (wants_dbias(call)) dbias_.finish(call, task, lanes_);
   }
 
  private:
+  static bool wants_dbias(const Call& call) { return call.dbias_sums.tensor.data != nullptr; }
+
   void start_panel(const Call& call, const QueryRows& rows, int row) const {
-    lanes_[row / kPanel].describe(call, rows, row, kPanel);
+    LaneRules& lanes = lanes_[row / kPanel];
+    lanes.describe(call, rows, row, kPanel);
     dq_.clear(row);
-    for (int i = row; i < row + kPanel; ++i) {
-      const float lse = statistic(call, call.lse, rows, i, kInfinity);
-      lse_[i] = lse == -kInfinity ? kInfinity : lse;
+    for (int lane = 0; lane < kPanel; ++lane) {
+      const float lse = statistic(call, call.lse, rows, row + lane, kInfinity);
+      // A sink gives a row an LSE even if it has no keys.
+      const bool keyless = lse == -kInfinity || lanes.end[lane] <= lanes.begin[lane];
+      lse_[row + lane] = keyless ? kInfinity : lse;
     }
     list_seeing(call, call.q, rows, row);
     queries_.pack(row, call.q, list_, staging_);
@@ -142,12 +155,19 @@ class BackwardTile {
       const int i = row + lane;
       delta_[i] = blind(i) ? 0 : dweights_.row(lane)[lane] - statistic(call, call.dlse, rows, i, 0);
     }
+    if (call.sink_terms.data != nullptr) write_sink_terms(call, rows, row);
   }
 
-  static float statistic(const Call& call, const Tensor& tensor, const QueryRows& rows, int index,
-                         float otherwise) {
-    if (tensor.data == nullptr || index >= rows.count) return otherwise;
-    return load<float>(row_of(tensor, rows, query_at(call, rows, index)));
+  // A sink is a key whose value is 0.
+  void write_sink_terms(const Call& call, const QueryRows& rows, int row) const {
+    const LaneRules& lanes = lanes_[row / kPanel];
+    for (int i = row; i < row + lanes.count; ++i) {
+      const Query query = lanes.queries[i - row];
+      const float lse = statistic(call, call.lse, rows, i, 0);
+      const float delta = blind(i) ? -statistic(call, call.dlse, rows, i, 0) : delta_[i];
+      const float weight = __builtin_expf(entry_of(call.sinks, rows, query.head, 0) - lse);
+      store(row_of(call.sink_terms, rows, query), __builtin_isinf(lse) ? 0.0F : -weight * delta);
+    }
   }
 
   // A row without keys, or past the tile's end. Its weights come out as 0.
@@ -169,10 +189,8 @@ class BackwardTile {
     values_.pack(call.v, list_, tile.size());
   }
 
-  Range panels_that_see(const QueryRows& rows, Range tile) const {
-    const auto misses = [&](int row) {
-      return lanes_[row / kPanel].reach.cover(tile) == rules::Cover::kEmpty;
-    };
+  Range panels_that_see(const Call& call, const QueryRows& rows, Range tile) const {
+    const auto misses = [&](int row) { return lanes_[row / kPanel].seen(call, tile).empty(); };
     Range active{0, round_up(rows.count, kPanel)};
     while (!active.empty() && misses(active.end - kPanel)) active.end -= kPanel;
     while (!active.empty() && misses(active.begin)) active.begin += kPanel;
@@ -180,6 +198,13 @@ class BackwardTile {
   }
 
   void attend(const Call& call, const BackwardTask& task, int row, Range tile) const {
+    const LaneRules& lanes = lanes_[row / kPanel];
+    if (lanes.seen(call, tile).empty()) {
+      dk_.skip_panel(row, tile.size());
+      dv_.skip_panel(row, tile.size());
+      if (wants_dbias(call)) dbias_.skip_panel(row);
+      return;
+    }
     if (task.decoded) {
       decoded_.compute(call, task.rows, tile, scores_);
     } else {
@@ -188,13 +213,27 @@ class BackwardTile {
     }
     multiply<Update::kAssign>(
         {values_.from(0), douts_.at(row), dweights_, tile.size(), in_units(call.v.width)});
-    differentiate(Logits(lanes_[row / kPanel], tile), row, tile);
+    const Logits logits = rules_.start(call, lanes, tile, scores_.data);
+    if (call.plain) {
+      differentiate<true>(call, logits, row, tile);
+    } else {
+      differentiate<false>(call, logits, row, tile);
+      if (wants_dbias(call)) dbias_.take_panel(call, row, tile.size());
+    }
     multiply<Update::kAccumulate>(
         {key_columns_.from(0), scores_, dq_.at(row), in_units(call.k.width), tile.size()}, ones_);
   }
 
   // Leaves P and dS as the coefficients of dv and dk, and dS in place of the scores for dq.
-  void differentiate(const Logits logits, int row, Range tile) const {
+  template <bool kPlain>
+  [[gnu::noinline, gnu::flatten]] void differentiate(const Call& call, const Logits logits, int row,
+                                                     Range tile) const {
+    const Floats scale = splat(call.scores.scale);
+    const bool drops = !kPlain && logits.drops();
+    const Floats boost = splat(kPlain ? 1 : call.dropout.survivor_scale());
+    const float* cap_slopes =
+        kPlain || call.scores.softcap == 0 ? nullptr : rules_.cap_slopes().data;
+    float* dlogits = kPlain || !wants_dbias(call) ? nullptr : dbias_.panel().data;
     const Line lse = load_line(lse_ + row);
     const Line delta = load_line(delta_ + row);
     const Matrix scores{scores_.data, kPanel};
@@ -208,23 +247,34 @@ class BackwardTile {
         const int key = pair + i;
         const Line weights =
             exponential_less(logits(load_line(scores.row(key)), tile.begin + key), lse);
-        const Line dweight = load_line(dweights.row(key));
-        ddots[i] = {logits.chain(weights.low * (dweight.low - delta.low)),
-                    logits.chain(weights.high * (dweight.high - delta.high))};
-        put_along(for_dv.row(key), weights);
+        const auto after_dropout = [&](Line line) {
+          return drops ? logits.kept_or(line * Line{boost, boost}, Line{}, tile.begin + key) : line;
+        };
+        Line dlogit = weights * (after_dropout(load_line(dweights.row(key))) - delta);
+        if (dlogits != nullptr) store_line(dlogits + i64{key} * kPanel, dlogit);
+        if (cap_slopes != nullptr) dlogit = dlogit * load_line(cap_slopes + i64{key} * kPanel);
+        ddots[i] = dlogit * Line{scale, scale};
+        put_along(for_dv.row(key), after_dropout(weights));
         put_along(for_dk.row(key), ddots[i]);
       }
       put_across(scores.from(pair / kPerWord, 0), ddots[0], ddots[1]);
     }
   }
 
-  void add_in_turn(const Call& call, const BackwardTask& task, Range keys) const {
+  void add_in_turn(const Call& call, const BackwardTask& task, Range keys, Range active) const {
     const bool first = !task.keys_of_previous.holds(keys.begin);
     const bool last = !task.keys_of_next.holds(keys.begin);
+    const bool writes = first || last || !active.empty();
+    if (writes) {
+      dk_.compute(round_up(keys.size(), kUnit), active);
+      dv_.compute(round_up(keys.size(), kUnit), active);
+    }
     int& current = task.turns[keys.begin / kBackwardKeys];
     if (!first) await_turn(current, task.turn);
-    dk_.add(task.rows, keys, call.dk_sums, call.dk, first, last);
-    dv_.add(task.rows, keys, call.dv_sums, call.dv, first, last);
+    if (writes) {
+      dk_.add(task.rows, keys, call.dk_sums, call.dk, first, last);
+      dv_.add(task.rows, keys, call.dv_sums, call.dv, first, last);
+    }
     if (!last) pass_turn(current, task.turn + 1);
   }
 
@@ -255,6 +305,8 @@ class BackwardTile {
   Matrix staging_;
   RowList list_;
   DecodedScores decoded_;
+  ScoreRules rules_;
+  BiasGradient dbias_;
 };
 
 inline void backward(const Call& call, const BackwardTask& task, std::byte* memory) {

@@ -17,7 +17,8 @@ class DecodeTile {
         lanes_(scratch.take<LaneRules>(tiling.decode_heads)),
         softmax_(scratch.take<Softmax>(tiling.decode_heads)),
         scores_(scratch.take(i64{kDecodeKeys} * kDecodeRows)),
-        copies_(scratch.matrix(kDecodeKeys, padded(greater(tiling.head_dim, tiling.value_dim)))) {}
+        copies_(scratch.matrix(kDecodeKeys, padded(greater(tiling.head_dim, tiling.value_dim)))),
+        rules_(scratch) {}
 
   void run(const Call& call, const ForwardTask& task) const {
     const DecodeProducts products = decode_products(call.k.dtype, task.rows.count);
@@ -61,19 +62,20 @@ class DecodeTile {
 
   void attend(const Call& call, const DecodeProducts& products, int head, Range tile, RowList list,
               DecodeCursor& ahead) const {
+    if (lanes_[head].seen(call, tile).empty()) return;
     const std::byte* rows[kDecodeKeys];
     products.find(call.k, list, head, rows, copies_);
     products.dots(queries_.row(head), rows, call.k.width, scores_, ahead);
     with_decode_rows(products.slots,
-                     [&](auto slots) { weigh<decltype(slots)::value>(head, tile); });
+                     [&](auto slots) { weigh<decltype(slots)::value>(call, head, tile); });
     products.find(call.v, list + kDecodeKeys, head, rows, copies_);
     products.values(scores_, rows, call.v.width, softmax_[head].rescale,
                     weighted_.from(i64{head} * products.slots, 0), ahead);
   }
 
   template <int kRows>
-  [[gnu::noinline]] void weigh(int head, Range tile) const {
-    softmax_[head].step<kRows>(Logits(lanes_[head], tile), tile, scores_,
+  [[gnu::noinline]] void weigh(const Call& call, int head, Range tile) const {
+    softmax_[head].step<kRows>(rules_.start(call, lanes_[head], tile, scores_), tile, scores_,
                                [to = scores_](int line, Line first, Line second) {
                                  store_line(to + i64{line} * kPanel, first);
                                  store_line(to + i64{line + 1} * kPanel, second);
@@ -98,6 +100,7 @@ class DecodeTile {
   Softmax* softmax_;
   float* scores_;
   Matrix copies_;
+  ScoreRules rules_;
 };
 
 inline void decode(const Call& call, const ForwardTask& task, std::byte* memory) {
@@ -105,8 +108,8 @@ inline void decode(const Call& call, const ForwardTask& task, std::byte* memory)
   DecodeTile(scratch, call.tiling).run(call, task);
 }
 
-// Decode's dot products laid out as a panel, for backward: with large scores, its weights are right
-// only if it rounds each logit as forward did.
+// Decode's dot products laid out as a panel, for backward and the weights: with large scores, a
+// weight is right only if it rounds each logit as forward did.
 class DecodedScores {
  public:
   DecodedScores(Scratch& scratch, const Tiling& tiling)

@@ -9,7 +9,7 @@
 
 namespace foveate::cpu::FOVEATE_TARGET {
 
-constexpr int kForwardKeys = 128;
+constexpr int kForwardKeys = kMostKeys;
 static_assert(kSplitUnit % kUnit == 0);
 
 class ForwardTile {
@@ -24,7 +24,8 @@ class ForwardTile {
         scores_(scratch.panel(kForwardKeys)),
         weights_(kPerWord == 1 ? scores_ : scratch.panel(kForwardKeys / kPerWord)),
         staging_(scratch.matrix(kPanel, padded(greater(tiling.head_dim, tiling.value_dim)))),
-        list_(scratch.take<const std::byte*>(kForwardKeys)) {}
+        list_(scratch.take<const std::byte*>(kForwardKeys)),
+        rules_(scratch) {}
 
   void run(const Call& call, const ForwardTask& task) const {
     const QueryRows& rows = task.rows;
@@ -34,7 +35,7 @@ class ForwardTile {
     const Range keys = rounded_out(task.keys, kUnit);
     for (int key = keys.begin / kForwardKeys * kForwardKeys; key < keys.end; key += kForwardKeys) {
       const Range tile = keys.meet({key, key + kForwardKeys});
-      if (tile.empty()) continue;
+      if (!any_panel_sees(call, rows, tile)) continue;
       list_keys(call, call.k, rows, task.keys, tile, list_);
       keys_.pack(call.k, list_, tile.size());
       list_keys(call, call.v, rows, task.keys, tile, list_);
@@ -54,17 +55,25 @@ class ForwardTile {
     softmax_[row / kPanel].reset();
   }
 
+  bool any_panel_sees(const Call& call, const QueryRows& rows, Range tile) const {
+    for (int row = 0; row < rows.count; row += kPanel) {
+      if (!lanes_[row / kPanel].seen(call, tile).empty()) return true;
+    }
+    return false;
+  }
+
   // One panel of queries meets the part of the packed tile that it sees.
   void attend(const Call& call, int row, Range tile) const {
     const LaneRules& lanes = lanes_[row / kPanel];
-    if (lanes.reach.cover(tile) == rules::Cover::kEmpty) return;
-    const Range keys = rounded_out(lanes.reach.any.meet(tile), kUnit);
+    const Range seen = lanes.seen(call, tile);
+    if (seen.empty()) return;
+    const Range keys = rounded_out(seen, kUnit);
     const int skipped = keys.begin - tile.begin;
     Softmax& softmax = softmax_[row / kPanel];
 
     multiply<Update::kAssign>(
         {keys_.from(skipped), queries_.at(row), scores_, keys.size(), in_units(call.k.width)});
-    softmax.step<kPanel>(Logits(lanes, keys), keys, scores_.data,
+    softmax.step<kPanel>(rules_.start(call, lanes, keys, scores_.data), keys, scores_.data,
                          [to = weights_.data](int line, Line first, Line second) {
                            put_across(Matrix{to, kPanel}.from(line / kPerWord, 0), first, second);
                          });
@@ -92,6 +101,7 @@ class ForwardTile {
   Matrix weights_;
   Matrix staging_;
   RowList list_;
+  ScoreRules rules_;
 };
 
 inline void forward(const Call& call, const ForwardTask& task, std::byte* memory) {

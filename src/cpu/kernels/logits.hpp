@@ -1,61 +1,41 @@
-// The one place where dot products become logits and are masked, for forward, decode and backward.
+// The one place where dot products become logits and are masked, for every kernel.
 //
-// A tile of scores is stored key by key, with kRows queries for each. With kRows == kPanel a line
-// is one key; decode has fewer rows, and several keys in a line. Either way, a lane keeps its query
-// from one line to the next.
+// The scale and the band are applied inside the kernel's own loop. Any other rule takes a pass over
+// the tile before that, so a plain call pays nothing for it.
 #pragma once
 
-#include "cpu/kernels/rows.hpp"
+#include "cpu/kernels/dropout.hpp"
+#include "cpu/kernels/lanes.hpp"
+#include "cpu/kernels/scratch.hpp"
 
 namespace foveate::cpu::FOVEATE_TARGET {
 
-// What the queries in the lanes of a line see.
-struct LaneRules {
-  int begin[kPanel];
-  int end[kPanel];
-  rules::Reach reach;
-  rules::Scores scores;  // with an FP8 key's factor in the scale
-
-  // The lanes take `rows_in_line` of the rows, from `first` on, over and over.
-  [[gnu::flatten]] void describe(const Call& call, const QueryRows& rows, int first,
-                                 int rows_in_line) {
-    const rules::Visibility visibility{call.band, rows.sequence.q.length, rows.sequence.k.length};
-    const int count = lesser(rows_in_line, rows.count - first);
-    for (int lane = 0; lane < kPanel; ++lane) {
-      const int index = lane % rows_in_line;
-      Range keys{0, 0};
-      if (index < count) {
-        keys = visibility.partners(Side::kQuery, query_at(call, rows, first + index).position);
-      }
-      // Relative to the line's first key.
-      begin[lane] = keys.begin - lane / rows_in_line;
-      end[lane] = keys.end - lane / rows_in_line;
-    }
-    scores = call.scores;
-    scores.scale *= entry_of(call.k_scale, rows, rows.kv_head * call.group, 1);
-    reach = visibility.reach(Side::kQuery, {query_at(call, rows, first).position,
-                                            query_at(call, rows, first + count - 1).position + 1});
-  }
-};
-
+// What is left to do to a tile of scores. In each function, `key` is the first key of the line.
 class Logits {
  public:
-  [[gnu::flatten]] Logits(const LaneRules& lanes, Range keys)
-      : scores_(lanes.scores),
+  [[gnu::flatten]] Logits(const LaneRules& lanes, Range keys, float scale,
+                          const ScoreBits* survivors)
+      : scores_{scale},
         lanes_(&lanes),
+        survivors_(survivors),
         partial_(lanes.reach.cover(keys) != rules::Cover::kFull) {}
 
-  // `key` is the first key of the line. Hidden keys give -inf.
-  FOVEATE_INLINE Line operator()(Line dots, int key) const {
-    return {of_vector(dots.low, key, 0), of_vector(dots.high, key, kLanes)};
+  // Hidden keys give -inf.
+  FOVEATE_INLINE Line operator()(Line scores, int key) const {
+    return {of_vector(scores.low, key, 0), of_vector(scores.high, key, kLanes)};
   }
 
-  // From the gradient of a logit to that of its dot product.
-  FOVEATE_INLINE Floats chain(Floats gradient) const { return gradient * scores_.scale; }
+  bool drops() const { return survivors_ != nullptr; }
+
+  // Needs drops().
+  FOVEATE_INLINE Line kept_or(Line kept, Line dropped, int key) const {
+    return {survivors_->select(key, 0, kept.low, dropped.low),
+            survivors_->select(key, kLanes, kept.high, dropped.high)};
+  }
 
  private:
-  [[gnu::flatten]] FOVEATE_INLINE Floats of_vector(Floats dots, int key, int lane) const {
-    const Floats logits = scores_.logit(dots);
+  [[gnu::flatten]] FOVEATE_INLINE Floats of_vector(Floats scores, int key, int lane) const {
+    const Floats logits = scores_.logit(scores);
     if (!partial_) [[likely]] {
       return logits;
     }
@@ -66,12 +46,123 @@ class Logits {
 
   rules::Scores scores_;
   const LaneRules* lanes_;
+  const ScoreBits* survivors_;
   bool partial_;
 };
 
-// The smallest range of whole units that holds `range`.
-FOVEATE_INLINE Range rounded_out(Range range, int unit) {
-  return {range.begin / unit * unit, round_up(range.end, unit)};
-}
+class ScoreRules {
+ public:
+  explicit ScoreRules(Scratch& scratch)
+      : bias_rows_(scratch.matrix(kPanel, kMostKeys)),
+        bias_(scratch.panel(kMostKeys)),
+        cap_slopes_(scratch.panel(kMostKeys)),
+        mask_(scratch.take<ScoreBits>(1)),
+        survivors_(scratch.take<ScoreBits>(1)) {}
+
+  // Starts on a tile of dot products, which it may overwrite.
+  FOVEATE_INLINE Logits start(const Call& call, const LaneRules& lanes, Range keys,
+                              float* tile) const {
+    if (call.plain) [[likely]] {
+      return {lanes, keys, lanes.scores.scale, nullptr};
+    }
+    return start_with_rules(call, lanes, keys, tile);
+  }
+
+  // With a softcap: its derivative at each score of the latest tile.
+  Matrix cap_slopes() const { return cap_slopes_; }
+
+ private:
+  [[gnu::noinline, gnu::flatten]] Logits start_with_rules(const Call& call, const LaneRules& lanes,
+                                                          Range keys, float* tile) const {
+    const bool masked =
+        call.mask.data != nullptr && lanes.cover(call.mask, keys) != rules::Cover::kFull;
+    const bool biased = call.bias.tensor.data != nullptr;
+    const bool adjusted = masked || biased || call.scores.softcap != 0 || call.alibi_slopes.given();
+    if (masked) read_mask(call.mask, lanes, keys);
+    if (biased) read_bias(call.bias, lanes, keys);
+    if (adjusted) adjust(call, lanes, keys, masked, tile);
+    if (call.dropout.active()) find_survivors(call.dropout, lanes, keys, *survivors_);
+    return {lanes, keys, adjusted ? 1 : lanes.scores.scale,
+            call.dropout.active() ? survivors_ : nullptr};
+  }
+
+  void read_mask(const rules::MaskSummary& mask, const LaneRules& lanes, Range keys) const {
+    static_assert(kMostKeys == rules::MaskSummary::kRun);
+    u32 words[kMostKeys / ScoreBits::kWord][kPanel] = {};
+    for (int row = 0; row < lanes.count; ++row) {
+      const Query query = lanes.queries[row];
+      const u32* run = mask.run(mask.plane_of(lanes.sequence, query.head), Side::kQuery,
+                                query.position, keys.begin);
+      for (auto& word : words) word[row] = *run++;
+    }
+    keys = rounded_out(keys, ScoreBits::kWord);
+    for (int key = keys.begin; key < keys.end; key += ScoreBits::kWord) {
+      mask_->set(lanes, key, words[key % kMostKeys / ScoreBits::kWord]);
+    }
+  }
+
+  // Leaves anything at keys past the sequence's end, which the band hides.
+  void read_bias(const ScoreTensor& bias, const LaneRules& lanes, Range keys) const {
+    const Tensor part = bias.part(lesser(keys.end, lanes.keys_in_sequence) - keys.begin);
+    for (int row = 0; row < lanes.rows; ++row) {
+      read_row(part, bias.at(lanes.sequence, lanes.queries[row], keys.begin), bias_rows_.row(row));
+    }
+    if (lanes.rows == kPanel) {
+      return transpose(bias_rows_, kPanel, round_up(keys.size(), kLanes), bias_);
+    }
+    float* to = bias_.data;
+    for (int key = 0; key < keys.size(); ++key) {
+      for (int row = 0; row < lanes.rows; ++row) *to++ = bias_rows_.row(row)[key];
+    }
+  }
+
+  static float lowest_of(foveate_dtype dtype) {
+    if (dtype == FOVEATE_FLOAT32) return rules::kLowestFloat32;
+    return dtype == FOVEATE_FLOAT16 ? rules::kLowestFloat16 : rules::kLowestBFloat16;
+  }
+
+  void adjust(const Call& call, const LaneRules& lanes, Range keys, bool masked,
+              float* tile) const {
+    const rules::Scores scores = lanes.scores;
+    const bool capped = scores.softcap != 0;
+    const float cap_factor = capped ? scores.cap_factor() : 0;
+    const bool sloped = call.alibi_slopes.given();
+    const float* bias = call.bias.tensor.data == nullptr ? nullptr : bias_.data;
+    const float lowest = lowest_of(call.bias.tensor.dtype);
+    const ScoreBits* mask = masked ? mask_ : nullptr;
+    float* cap_slopes = cap_slopes_.data;
+    const Floats hidden = splat(-kInfinity);
+    const int keys_in_line = kPanel / lanes.rows;
+
+    for (int key = keys.begin, at = 0; key < keys.end; key += keys_in_line) {
+      FOVEATE_UNROLL
+      for (int lane = 0; lane < kPanel; lane += kLanes, at += kLanes) {
+        Floats logit = scores.logit(load(tile + at));
+        if (capped) {
+          const Floats tangent = hyperbolic_tangent(logit * cap_factor);
+          store(cap_slopes + at, rules::Scores::cap_slope(tangent));
+          logit = scores.cap(tangent);
+        }
+        if (sloped) {
+          const Ints distance = load<Ints>(lanes.distance + lane) - key;
+          logit += rules::Scores::alibi(load(lanes.slope + lane),
+                                        magnitude(__builtin_convertvector(distance, Floats)));
+        }
+        if (bias != nullptr) {
+          const Floats added = load(bias + at);
+          logit = added <= lowest ? hidden : logit + added;
+        }
+        if (mask != nullptr) logit = mask->select(key, lane, logit, hidden);
+        store(tile + at, logit);
+      }
+    }
+  }
+
+  Matrix bias_rows_;
+  Matrix bias_;
+  Matrix cap_slopes_;
+  ScoreBits* mask_;
+  ScoreBits* survivors_;
+};
 
 }  // namespace foveate::cpu::FOVEATE_TARGET

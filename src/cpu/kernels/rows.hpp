@@ -190,11 +190,6 @@ inline i64 dense_bytes(const Tensor& tensor) {
   return tensor.element == element ? tensor.width * element : 0;
 }
 
-struct Query {
-  int position;
-  int head;
-};
-
 inline Query query_at(const Call& call, const QueryRows& rows, int index) {
   const i64 row = rows.first + index;
   return {static_cast<int>(row / call.group),
@@ -209,6 +204,13 @@ inline Query query_at(const Call& call, const QueryRows& rows, int index) {
 
 inline std::byte* row_of(const Tensor& tensor, const QueryRows& rows, Query query) {
   return tensor.at(rows.sequence, Side::kQuery, query.position, query.head);
+}
+
+// Of the LSE or its gradient.
+inline float statistic(const Call& call, const Tensor& tensor, const QueryRows& rows, int index,
+                       float otherwise) {
+  if (tensor.data == nullptr || index >= rows.count) return otherwise;
+  return load<float>(row_of(tensor, rows, query_at(call, rows, index)));
 }
 
 // Indices past the rows' count are null.

@@ -4,6 +4,7 @@
 #include "cpu/kernels/logits.hpp"
 #include "cpu/kernels/rows.hpp"
 #include "cpu/kernels/scratch.hpp"
+#include "rules/blend.hpp"
 
 namespace foveate::cpu::FOVEATE_TARGET {
 
@@ -24,7 +25,7 @@ struct Softmax {
     fill(sum, kPanel, 0);
   }
 
-  // Takes in a tile of dot products, an even number of lines, and overwrites it. Hands its weights
+  // Takes in a tile of scores, an even number of lines, and overwrites it. Hands its weights
   // to put(line number, that line, the next line).
   template <int kRows, class Put>
   FOVEATE_INLINE void step(const Logits& given, Range keys, float* tile, Put put) {
@@ -52,9 +53,14 @@ struct Softmax {
     Line added{};
     for (int line = 0; line < lines; line += 2) {
       const float* at = tile + i64{line} * kPanel;
-      const Line first = exponential_less(load_line(at), offset);
-      const Line second = exponential_less(load_line(at + kPanel), offset);
+      Line first = exponential_less(load_line(at), offset);
+      Line second = exponential_less(load_line(at + kPanel), offset);
       added = {added.low + (first.low + second.low), added.high + (first.high + second.high)};
+      if (logits.drops()) [[unlikely]] {
+        const int key = keys.begin + line * kKeysInLine;
+        first = logits.kept_or(first, Line{}, key);
+        second = logits.kept_or(second, Line{}, key + kKeysInLine);
+      }
       put(line, first, second);
     }
     const Line factor = exponential_less(before, offset);
@@ -70,16 +76,26 @@ struct RowState {
   float* weighted;  // the values, weighted and summed; padded to whole lines
 };
 
-inline void write_results(const Call& call, const QueryRows& rows, int index, RowState state) {
+[[gnu::noinline, gnu::flatten]] inline void write_results(const Call& call, const QueryRows& rows,
+                                                          int index, RowState state) {
   const Query query = query_at(call, rows, index);
+  rules::Mass mass{state.largest, state.sum};
+  float factor = entry_of(call.v_scale, rows, query.head, 1);
+  if (call.dropout.active()) factor *= call.dropout.survivor_scale();
+  if (call.sinks.given()) {
+    const rules::Blend with_sink =
+        rules::blend(mass, {entry_of(call.sinks, rows, query.head, 0), 1},
+                     [](float x) { return __builtin_expf(x); });
+    mass = with_sink.mass;
+    factor *= with_sink.first;
+  }
   const bool blind = state.sum == 0;
   // A NaN in a hidden value may have got into the sums.
   if (blind) fill(state.weighted, padded(call.out.width), 0);
-  const float divisor = blind ? 1 : state.sum / entry_of(call.v_scale, rows, query.head, 1);
-  write_row(call.out, row_of(call.out, rows, query), state.weighted, divisor);
+  write_row(call.out, row_of(call.out, rows, query), state.weighted, blind ? 1 : mass.sum / factor);
   if (call.lse.data != nullptr) {
     store(row_of(call.lse, rows, query),
-          blind ? -kInfinity : state.largest + __builtin_logf(state.sum));
+          mass.sum == 0 ? -kInfinity : mass.top + __builtin_logf(mass.sum));
   }
 }
 

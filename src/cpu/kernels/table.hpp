@@ -6,11 +6,13 @@
 #include "cpu/kernels/decode.hpp"
 #include "cpu/kernels/forward.hpp"
 #include "cpu/kernels/limits.hpp"
+#include "cpu/kernels/weights.hpp"
 
 namespace foveate::cpu::FOVEATE_TARGET {
 
 inline std::size_t forward_scratch(const Tiling& tiling) {
-  return greater(scratch_bytes<ForwardTile>(tiling), scratch_bytes<DecodeTile>(tiling));
+  return greater(greater(scratch_bytes<ForwardTile>(tiling), scratch_bytes<DecodeTile>(tiling)),
+                 scratch_bytes<WeightsTile>(tiling));
 }
 
 // A constant, so that loading the library runs none of the target's instructions.
@@ -28,7 +30,9 @@ consteval Kernels table(const char* name) noexcept {
       .forward = forward,
       .decode = decode,
       .merge = merge,
+      .weights = weights,
       .backward = backward,
+      .write_row = write_row,
       .run_arithmetic = run_arithmetic,
       .run_reads = run_reads,
   };

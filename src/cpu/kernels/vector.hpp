@@ -17,14 +17,26 @@ FOVEATE_INLINE Floats splat(float x, std::integer_sequence<int, kLane...> /*lane
 }
 FOVEATE_INLINE Floats splat(float x) { return splat(x, kEachLane); }
 
-// e^x for x < 88, to about two units of rounding. NaN stays NaN, and e^0 is exactly 1. Results
-// under 1e-30 are 0, which keeps subnormals, slow on many machines, out of the products.
-FOVEATE_INLINE Floats exponential(Floats x) {
+FOVEATE_INLINE Floats magnitude(Floats x) { return as<Floats>(as<Bits>(x) & 0x7fffffffU); }
+
+// e^x as whole * 2^fraction, with the fraction within 1/2 of 0.
+struct Exponent {
+  Floats whole;  // a power of two
+  Floats fraction;
+};
+
+FOVEATE_INLINE Exponent split_exponent(Floats x) {
   // Adding this rounds to an integer and leaves it, with the exponent's bias, in the low bits.
   const Floats rounder = splat(0x1.8p23F + 127);
   const Floats log2e = splat(1.4426950408889634F);
   const Floats shifted = multiply_add(x, log2e, rounder);
-  const Floats fraction = multiply_add(x, log2e, rounder - shifted);
+  return {as<Floats>(as<Bits>(shifted) << 23U), multiply_add(x, log2e, rounder - shifted)};
+}
+
+// e^x for x < 88, to about two units of rounding. NaN stays NaN, and e^0 is exactly 1. Results
+// under 1e-30 are 0, which keeps subnormals, slow on many machines, out of the products.
+FOVEATE_INLINE Floats exponential(Floats x) {
+  const auto [whole, fraction] = split_exponent(x);
   // The minimax polynomial for 2^f on [-1/2, 1/2] among those that are 1 at 0.
   Floats power = splat(0.00132647273F);
   power = multiply_add(power, fraction, splat(0.00967151299F));
@@ -32,7 +44,25 @@ FOVEATE_INLINE Floats exponential(Floats x) {
   power = multiply_add(power, fraction, splat(0.240222424F));
   power = multiply_add(power, fraction, splat(0.693147004F));
   power = multiply_add(power, fraction, splat(1));
-  return x < -69.0F ? Floats{} : power * as<Floats>(as<Bits>(shifted) << 23U);
+  return x < -69.0F ? Floats{} : power * whole;
+}
+
+// To a few units of rounding, near 0 too: it is m / (m + 2), with m = e^2x - 1 free of
+// cancellation.
+FOVEATE_INLINE Floats hyperbolic_tangent(Floats x) {
+  constexpr float kSaturated = 10;
+  x = x > kSaturated ? splat(kSaturated) : x;
+  x = x < -kSaturated ? splat(-kSaturated) : x;
+  const auto [whole, fraction] = split_exponent(x + x);
+  // The minimax polynomial for (2^f - 1) / f on [-1/2, 1/2].
+  Floats ratio = splat(0.000154035079F);
+  ratio = multiply_add(ratio, fraction, splat(0.00133907353F));
+  ratio = multiply_add(ratio, fraction, splat(0.00961823761F));
+  ratio = multiply_add(ratio, fraction, splat(0.0555035733F));
+  ratio = multiply_add(ratio, fraction, splat(0.240226492F));
+  ratio = multiply_add(ratio, fraction, splat(0.693147182F));
+  const Floats less_one = multiply_add(ratio * fraction, whole, whole - 1.0F);
+  return less_one / (less_one + 2.0F);
 }
 
 FOVEATE_INLINE Line exponential_less(Line x, Line offset) {

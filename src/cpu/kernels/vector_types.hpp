@@ -20,6 +20,7 @@ constexpr int kLanes = FOVEATE_LANES;
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int __attribute__((vector_size(4 * kLanes)));
 using Bits = u32 __attribute__((vector_size(4 * kLanes)));
+using Longs = u64 __attribute__((vector_size(4 * kLanes)));
 using Shorts = u16 __attribute__((vector_size(2 * kLanes)));
 using Bytes = signed char __attribute__((vector_size(kLanes)));
 
@@ -30,6 +31,9 @@ struct Line {
   Floats low;
   Floats high;
 };
+
+FOVEATE_INLINE Line operator*(Line a, Line b) { return {a.low * b.low, a.high * b.high}; }
+FOVEATE_INLINE Line operator-(Line a, Line b) { return {a.low - b.low, a.high - b.high}; }
 
 template <class To, class From>
 FOVEATE_INLINE To as(From from) {

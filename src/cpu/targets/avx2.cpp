@@ -17,6 +17,9 @@ FOVEATE_INLINE Floats in_register(Floats x) {
   asm("" : "+v"(x));
   return x;
 }
+FOVEATE_INLINE Longs multiply_halves(Longs a, Longs b) {
+  return as<Longs>(_mm256_mul_epu32(as<__m256i>(a), as<__m256i>(b)));
+}
 FOVEATE_INLINE Bits zero_extend(Shorts x) {
   return as<Bits>(_mm256_cvtepu16_epi32(as<__m128i>(x)));
 }

@@ -21,6 +21,9 @@ FOVEATE_INLINE Floats in_register(Floats x) {
   asm("" : "+v"(x));
   return x;
 }
+FOVEATE_INLINE Longs multiply_halves(Longs a, Longs b) {
+  return as<Longs>(_mm512_maskz_mul_epu32(0xff, as<__m512i>(a), as<__m512i>(b)));
+}
 FOVEATE_INLINE Bits zero_extend(Shorts x) {
   return as<Bits>(_mm512_maskz_cvtepu16_epi32(kEveryLane, as<__m256i>(x)));
 }

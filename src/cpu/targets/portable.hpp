@@ -5,6 +5,8 @@
 
 #if defined(__aarch64__) && FOVEATE_LANES == 4
 #include <arm_neon.h>
+#elif defined(__SSE2__) && FOVEATE_LANES == 4
+#include <emmintrin.h>
 #endif
 
 namespace foveate::cpu::FOVEATE_TARGET {
@@ -23,6 +25,15 @@ FOVEATE_INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
 
 // Where loads can be folded into arithmetic, this stops the compiler repeating one for each use.
 FOVEATE_INLINE Floats in_register(Floats x) { return x; }
+
+// The whole products of the lanes' lower halves.
+FOVEATE_INLINE Longs multiply_halves(Longs a, Longs b) {
+#if defined(__SSE2__) && FOVEATE_LANES == 4
+  return as<Longs>(_mm_mul_epu32(as<__m128i>(a), as<__m128i>(b)));
+#else
+  return (a & 0xffffffffU) * (b & 0xffffffffU);
+#endif
+}
 
 FOVEATE_INLINE Bits zero_extend(Shorts x) { return __builtin_convertvector(x, Bits); }
 FOVEATE_INLINE Shorts sign_extend(Bytes x) { return __builtin_convertvector(x, Shorts); }

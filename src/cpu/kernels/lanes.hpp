@@ -1,0 +1,117 @@
+// What the rules say about the queries in the lanes of a line.
+//
+// A tile of scores is stored key by key, with the same number of queries for each. In a panel a
+// line is one key; decode has fewer rows, and several keys in a line. Either way, a lane keeps its
+// query from one line to the next.
+#pragma once
+
+#include "cpu/kernels/rows.hpp"
+
+namespace foveate::cpu::FOVEATE_TARGET {
+
+// No kernel's tile of keys holds a multiple of this, except as its first key.
+constexpr int kMostKeys = 128;
+
+// The smallest range of whole units that holds `range`.
+FOVEATE_INLINE Range rounded_out(Range range, int unit) {
+  return {range.begin / unit * unit, round_up(range.end, unit)};
+}
+
+struct LaneRules {
+  // For each lane. Keys count from the line's first.
+  int begin[kPanel];
+  int end[kPanel];
+  int distance[kPanel];  // to key 0
+  float slope[kPanel];
+
+  Query queries[kPanel];
+  int rows;   // in a line; a power of two
+  int count;  // of those, the ones that exist
+  int sequence;
+  int keys_in_sequence;
+  Range positions;
+  Range heads;
+  rules::Reach reach;
+  rules::Scores scores;  // with an FP8 key's factor in the scale
+
+  // The lanes take `rows_in_line` of the rows, from `first` on, over and over.
+  [[gnu::noinline, gnu::flatten]] void describe(const Call& call, const QueryRows& tile, int first,
+                                                int rows_in_line) {
+    const rules::Visibility visibility{call.band, tile.sequence.q.length, tile.sequence.k.length};
+    rows = rows_in_line;
+    count = lesser(rows, tile.count - first);
+    for (int row = 0; row < rows; ++row) {
+      const Query query = queries[row] = query_at(call, tile, first + lesser(row, count - 1));
+      const Range keys = row < count ? visibility.partners(Side::kQuery, query.position) : Range{};
+      for (int lane = row, key = 0; lane < kPanel; lane += rows, ++key) {
+        begin[lane] = keys.begin - key;
+        end[lane] = keys.end - key;
+        distance[lane] = visibility.distance(query.position, key);
+        slope[lane] = entry_of(call.alibi_slopes, tile, query.head, 0);
+      }
+    }
+    sequence = tile.sequence.index;
+    keys_in_sequence = tile.sequence.k.length;
+    positions = {queries[0].position, queries[count - 1].position + 1};
+    heads = {tile.kv_head * call.group, (tile.kv_head + 1) * call.group};
+    reach = visibility.reach(Side::kQuery, positions);
+    scores = call.scores;
+    scores.scale *= entry_of(call.k_scale, tile, heads.begin, 1);
+  }
+
+  // The part of a tile outside which the band and the mask hide everything.
+  FOVEATE_INLINE Range seen(const Call& call, Range tile) const {
+    const Range keys{greater(reach.any.begin, tile.begin), lesser(reach.any.end, tile.end)};
+    return call.mask.data == nullptr ? keys : without_empty_squares(call.mask, keys);
+  }
+
+  // Errs towards kPartial.
+  [[gnu::noinline, gnu::flatten]] rules::Cover cover(const rules::MaskSummary& mask,
+                                                     Range keys) const {
+    keys.end = lesser(keys.end, keys_in_sequence);
+    const i64 first = mask.plane_of(sequence, heads.begin);
+    const rules::Cover of_first = mask.cover(first, positions, keys);
+    for (i64 plane = mask.plane_of(sequence, heads.end - 1); plane > first; --plane) {
+      if (mask.cover(plane, positions, keys) != of_first) return rules::Cover::kPartial;
+    }
+    return of_first;
+  }
+
+ private:
+  [[gnu::noinline, gnu::flatten]] Range without_empty_squares(const rules::MaskSummary& mask,
+                                                              Range keys) const {
+    constexpr int kSquare = rules::MaskSummary::kSquare;
+    const auto hidden = [&](int key) {
+      return cover(mask, {key, key + 1}) == rules::Cover::kEmpty;
+    };
+    while (!keys.empty() && hidden(keys.begin)) keys.begin = round_up(keys.begin + 1, kSquare);
+    while (!keys.empty() && hidden(keys.end - 1)) keys.end = (keys.end - 1) / kSquare * kSquare;
+    return keys;
+  }
+};
+
+// A bit for each score of a tile.
+class ScoreBits {
+ public:
+  static constexpr int kWord = 32;
+
+  // Bit i of words[row] is for that row and key i of the word that holds `key`.
+  void set(const LaneRules& lanes, int key, const u32* words) {
+    u32* to = words_[key % kMostKeys / kWord];
+    for (int lane = 0, shift = 0; lane < kPanel; ++shift) {
+      for (int row = 0; row < lanes.rows; ++row) to[lane++] = words[row] >> shift;
+    }
+  }
+
+  // `key` is the first key of the line, and `lane` the first lane of the vector.
+  FOVEATE_INLINE Floats select(int key, int lane, Floats if_set, Floats if_clear) const {
+    const auto at = static_cast<u32>(key);
+    const Bits word = load<Bits>(words_[at % kMostKeys / kWord] + lane);
+    return (word & 1U << at % kWord) == 0 ? if_clear : if_set;
+  }
+
+ private:
+  u32 words_[kMostKeys / kWord][kPanel];
+};
+
+}  // namespace foveate::cpu::FOVEATE_TARGET
