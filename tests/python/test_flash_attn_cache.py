@@ -303,3 +303,14 @@ def test_a_captured_decoding_step_follows_new_lengths():
     lengths.copy_(integers("cuda", LENGTHS))
     graph.replay()
     assert_accurate(packed_results(out), over_slots(q, both, LENGTHS))
+
+
+@pytest.mark.parametrize("api", [flash_attn, v2_5, v3], ids=["2.8.3", "2.5.7", "3"])
+def test_a_decoding_step_compiles_into_one_graph(api):
+    q, new = normal("cpu", 3, 1, HEADS, DIM), normal("cpu", 2, 3, 1, KV_HEADS, DIM, seed=3)
+    options = {"cache_seqlens": integers("cpu", LENGTHS), "window_size": (50, 0), "num_splits": 1}
+    compiled = torch.compile(api.flash_attn_with_kvcache, backend="aot_eager", fullgraph=True)
+    got, want = ([x.clone() for x in caches("cpu")] for _ in range(2))
+    out = compiled(q, *got, *new, **options)
+    assert torch.equal(out, api.flash_attn_with_kvcache(q, *want, *new, **options))
+    assert_same_slots(got, want)
