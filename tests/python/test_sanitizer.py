@@ -11,9 +11,8 @@ from cases import EVERYTHING, dense, packed
 from harness import expect, run
 from planes import Plane
 
-pytestmark = pytest.mark.sanitizer
 
-
+@pytest.mark.sanitizer
 @pytest.mark.parametrize(
     "case",
     [
@@ -29,6 +28,7 @@ def test_each_cache_kernel_briefly(gpu, case):
     check_call(case, gpu)
 
 
+@pytest.mark.sanitizer
 @pytest.mark.parametrize(
     "case",
     [
