@@ -1,6 +1,7 @@
 # A program of its own, so that it can be cross-compiled and run without the other tests.
 add_executable(foveate_cpu_tests
-  case.cpp kernels_test.cpp plan_test.cpp reference.cpp variants.cpp vector_test.cpp)
+  cache_test.cpp case.cpp kernels_test.cpp plan_test.cpp reference.cpp rules_test.cpp variants.cpp
+  vector_test.cpp)
 target_link_libraries(foveate_cpu_tests PRIVATE foveate_host foveate_test_options GTest::gtest_main)
 gtest_discover_tests(foveate_cpu_tests DISCOVERY_MODE PRE_TEST)
 

@@ -9,6 +9,7 @@
 #include <new>
 #include <utility>
 
+#include "core/operands.hpp"
 #include "cpu/formats.hpp"
 #include "cpu/pass.hpp"
 #include "cpu/reference.hpp"
@@ -16,12 +17,9 @@
 namespace foveate::cpu::test {
 namespace {
 
-constexpr std::byte kPoison{0xff};  // NaN in every format
 constexpr std::array kInputs{Operand::kQ, Operand::kK, Operand::kV, Operand::kDout, Operand::kDlse};
 constexpr std::array kResults{Operand::kOut, Operand::kLse, Operand::kDq, Operand::kDk,
                               Operand::kDv};
-constexpr std::array kIndexVectors{Operand::kCuSeqlensQ, Operand::kCuSeqlensK, Operand::kSeqlensQ,
-                                   Operand::kSeqlensK};
 
 // Uniform on [-2, 2).
 double noise(Operand operand, Lengths lengths, Index index) {
@@ -37,6 +35,14 @@ double noise(Operand operand, Lengths lengths, Index index) {
 // as much again; fp32 gets what logits of about 10 lose to rounding.
 double tolerance_of(foveate_dtype dtype) {
   return dtype == FOVEATE_FLOAT32 ? 3e-6 : std::ldexp(1, -Format(dtype).fraction_bits);
+}
+
+double largest_of(const std::vector<double>& values) {
+  double largest = 1;
+  for (const double value : values) {
+    if (std::isfinite(value)) largest = std::max(largest, std::abs(value));
+  }
+  return largest;
 }
 
 }  // namespace
@@ -182,9 +188,18 @@ std::vector<double> Case::values(Operand operand, int sequence) const {
   return found;
 }
 
+Grid& Case::attach(Operand operand, Grid grid) { return grids_[operand] = std::move(grid); }
+
 std::unique_ptr<Plan> Case::plan(const Kernels& kernels, foveate_direction direction) const {
   Problem problem = problem_;
   problem.direction = direction;
+  for (const OperandSpec& spec : kOperandSpecs) {
+    const Grid& grid = grids_[spec.operand];
+    if (grid.given() && spec.use(direction) != Use::kUnused) {
+      problem.layouts[spec.operand] = grid.layout();
+    }
+    if (withheld_[spec.operand]) problem.layouts[spec.operand] = {};
+  }
   return direction == FOVEATE_FORWARD ? plan_forward(problem, kernels)
                                       : plan_backward(problem, kernels);
 }
@@ -202,18 +217,17 @@ void Case::run(const Kernels& kernels, foveate_direction direction) {
   buffers.workspace = workspace.get();
   for (const Operand operand : kInputs) buffers.data[operand] = memory_[operand].data();
   for (const Operand operand : kResults) buffers.data[operand] = memory_[operand].data();
-  for (const Operand operand : kIndexVectors) {
-    if (problem_.has(operand)) buffers.data[operand] = indices_[operand].data();
+  for (const OperandSpec& spec : kOperandSpecs) {
+    const Operand operand = spec.operand;
+    if (spec.typing == Typing::kInt32) buffers.data[operand] = indices_[operand].data();
+    if (grids_[operand].given()) buffers.data[operand] = grids_[operand].bytes().data();
   }
+  buffers.dropout_state = kDropoutState.data();
   planned->run(buffers);
 }
 
 void Case::expect_close(Operand operand, const std::vector<double>& expected) const {
-  double largest = 1;
-  for (const double value : expected) {
-    if (std::isfinite(value)) largest = std::max(largest, std::abs(value));
-  }
-  const double tolerance = tolerance_of(form_of(operand).dtype) * largest;
+  const double tolerance = tolerance_of(form_of(operand).dtype) * largest_of(expected);
   auto next = expected.begin();
   int wrong = 0;
   each(operand, [&](Index at) {
@@ -246,11 +260,33 @@ void Case::expect_padding(Operand operand, double expected) const {
   EXPECT_TRUE(wanted == memory_[operand]) << "the padding of " << name_of(operand) << "; " << spec_;
 }
 
+// `expected` is by Grid::offset_of. A weight's sign is checked even if it is 0. A sum whose terms
+// cancel keeps their rounding: one unit of fp32 in their `magnitude`.
+void Case::expect_grid(Operand operand, const std::vector<double>& expected,
+                       double magnitude) const {
+  const Grid& grid = grids_[operand];
+  if (!grid.given()) return;
+  const double tolerance =
+      tolerance_of(grid.layout().dtype) * largest_of(expected) + 0x1p-23 * magnitude;
+  int wrong = 0;
+  grid.each([&](Index at) {
+    const double want = expected[grid.offset_of(at)];
+    const double got = grid.get(at);
+    const bool signs_agree =
+        operand != Operand::kWeights || std::signbit(got) == std::signbit(want);
+    if ((std::abs(got - want) <= tolerance && signs_agree) || wrong++ > 0) return;
+    ADD_FAILURE() << name_of(operand) << " at (" << at.sequence << ", " << at.position << ", "
+                  << at.head << ", " << at.column << ") is " << got << ", off by " << got - want
+                  << "; " << spec_;
+  });
+}
+
 void Case::check_forward(const Kernels& kernels) {
   run(kernels, FOVEATE_FORWARD);
   const Expected expected = reference_forward(*this);
   expect_close(Operand::kOut, expected.out);
   expect_close(Operand::kLse, expected.lse);
+  expect_grid(Operand::kWeights, expected.weights);
   expect_padding(Operand::kOut, 0);
   expect_padding(Operand::kLse, -std::numeric_limits<double>::infinity());
 }
@@ -261,6 +297,8 @@ void Case::check_backward(const Kernels& kernels) {
   expect_close(Operand::kDq, expected.dq);
   expect_close(Operand::kDk, expected.dk);
   expect_close(Operand::kDv, expected.dv);
+  expect_grid(Operand::kDbias, expected.dbias, largest_of(expected.dbias_magnitudes));
+  expect_grid(Operand::kDsinks, expected.dsinks);
   for (const Operand operand : {Operand::kDq, Operand::kDk, Operand::kDv}) {
     expect_padding(operand, 0);
   }

@@ -1,6 +1,7 @@
 // A problem with its tensors, run on one set of kernels and checked against the reference.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -9,6 +10,7 @@
 #include <vector>
 
 #include "core/backend.hpp"
+#include "cpu/grid.hpp"
 #include "cpu/work.hpp"
 
 namespace foveate::cpu::test {
@@ -42,12 +44,7 @@ std::ostream& operator<<(std::ostream& out, const Spec& spec);
 
 constexpr rules::Band kCausal{.right = 0};
 
-struct Index {
-  int sequence;
-  int position;
-  int head;
-  int column;
-};
+constexpr std::array<i64, 2> kDropoutState{0x1234567890abcdef, -77};
 
 // The inputs are random, and fixed by their place within their sequence. Padding, results and the
 // workspace start as NaN.
@@ -57,6 +54,7 @@ class Case {
 
   const Spec& spec() const { return spec_; }
   Problem& problem() { return problem_; }
+  const Problem& problem() const { return problem_; }
   std::vector<int>& index_data(Operand operand) { return indices_[operand]; }
 
   double get(Operand operand, Index index) const;
@@ -68,6 +66,11 @@ class Case {
   const std::vector<std::byte>& bytes(Operand operand) const { return memory_[operand]; }
   // Makes all rows of an input the same, through a stride of 0.
   void broadcast(Operand operand);
+
+  // Gives the plans one more operand, or this in place of the case's own.
+  Grid& attach(Operand operand, Grid grid);
+  const Grid& grid(Operand operand) const { return grids_[operand]; }
+  void withhold(Operand operand) { withheld_[operand] = true; }
 
   std::unique_ptr<Plan> plan(const Kernels& kernels, foveate_direction direction) const;
   void run(const Kernels& kernels, foveate_direction direction);
@@ -91,12 +94,16 @@ class Case {
   std::size_t offset_of(Operand operand, Index index) const;
   void expect_close(Operand operand, const std::vector<double>& expected) const;
   void expect_padding(Operand operand, double expected) const;
+  void expect_grid(Operand operand, const std::vector<double>& expected,
+                   double magnitude = 0) const;
 
   Spec spec_;
   Problem problem_;
   std::vector<Sequence> places_;
   PerOperand<std::vector<std::byte>> memory_;
   PerOperand<std::vector<int>> indices_;
+  PerOperand<Grid> grids_;
+  PerOperand<bool> withheld_;
 };
 
 }  // namespace foveate::cpu::test

@@ -1,4 +1,4 @@
-// The three floating-point formats, from their definitions.
+// The floating-point formats, from their definitions.
 #pragma once
 
 #include <algorithm>
@@ -13,24 +13,34 @@
 namespace foveate::cpu::test {
 
 struct Format {
-  int bytes;
-  int fraction_bits;
+  int bytes = 4;
+  int fraction_bits = 23;
 
-  explicit Format(foveate_dtype dtype)
-      : bytes(dtype == FOVEATE_FLOAT32 ? 4 : 2), fraction_bits(dtype == FOVEATE_FLOAT16 ? 10 : 7) {
-    if (dtype == FOVEATE_FLOAT32) fraction_bits = 23;
+  // A boolean is held as FP8, in which only 0 has no bit set.
+  explicit Format(foveate_dtype dtype) {
+    if (dtype == FOVEATE_FLOAT32) return;
+    const bool half = dtype == FOVEATE_FLOAT16 || dtype == FOVEATE_BFLOAT16;
+    bytes = half ? 2 : 1;
+    fraction_bits = half ? 7 : 3;
+    if (dtype == FOVEATE_FLOAT16) fraction_bits = 10;
   }
 
   u32 sign() const { return 1U << (8 * bytes - 1); }
   u32 one_unit() const { return 1U << fraction_bits; }
-  u32 infinity() const { return sign() - one_unit(); }
+  // FP8 has none, and this is its NaN.
+  u32 infinity() const { return sign() - (bytes == 1 ? 1 : one_unit()); }
   int least_exponent() const { return 1 - static_cast<int>(infinity() / one_unit() / 2); }
+  double largest() const { return value_of(infinity() - 1); }
 
   double read(const std::byte* from) const {
     u32 bits = 0;
     std::memcpy(&bits, from, bytes);
+    return value_of(bits);
+  }
+
+  double value_of(u32 bits) const {
     const u32 size = bits & (sign() - 1);
-    if (size > infinity()) return std::numeric_limits<double>::quiet_NaN();
+    if (size > infinity() || size == sign() - 1) return std::numeric_limits<double>::quiet_NaN();
     const int steps = std::max(static_cast<int>(size / one_unit()) - 1, 0);
     const double value = size == infinity() ? std::numeric_limits<double>::infinity()
                                             : std::ldexp(size - steps * one_unit(),

@@ -5,11 +5,9 @@
 #include <array>
 #include <cmath>
 #include <limits>
-#include <random>
 #include <utility>
 
-#include "cpu/case.hpp"
-#include "cpu/variants.hpp"
+#include "cpu/fixture.hpp"
 
 namespace foveate::cpu::test {
 namespace {
@@ -21,25 +19,7 @@ constexpr std::array kGradients{Operand::kDq, Operand::kDk, Operand::kDv};
 // One for decode, one for tiles.
 constexpr std::array kBothKernels{Lengths{2, 150}, Lengths{70, 150}};
 
-class CpuKernels : public testing::TestWithParam<Variant> {
- protected:
-  static const Kernels& kernels() { return *GetParam().kernels; }
-
-  static Case make(Spec spec) {
-    spec.dtype = GetParam().dtype;
-    return Case(std::move(spec));
-  }
-
-  static void check_both(Case given) {
-    given.check_forward(kernels());
-    given.check_backward(kernels());
-  }
-
-  static void run_both(Case& given) {
-    given.run(kernels(), FOVEATE_FORWARD);
-    given.run(kernels(), FOVEATE_BACKWARD);
-  }
-};
+using CpuKernels = OnEachVariant;
 
 bool all_equal(const std::vector<double>& values, double expected) {
   return std::ranges::count(values, expected) == std::ssize(values);
@@ -49,32 +29,9 @@ int count_nan(const std::vector<double>& values) {
   return static_cast<int>(std::ranges::count_if(values, [](double x) { return std::isnan(x); }));
 }
 
-Spec random_spec(std::mt19937& random) {
-  const auto pick = [&](std::initializer_list<int> choices) {
-    return std::data(choices)[random() % choices.size()];
-  };
-  Spec spec;
-  for (int count = pick({1, 1, 2, 3}); count > 0; --count) {
-    spec.sequences.push_back({pick({0, 1, 1, 2, 3, 8, 17, 33, 64, 90}),
-                              pick({0, 1, 5, 31, 64, 65, 130, 200}), pick({0, 0, 3}),
-                              pick({0, 0, 40})});
-  }
-  spec.packed = pick({0, 1}) == 1;
-  spec.lead = spec.packed ? pick({0, 2}) : 0;
-  spec.kv_heads = pick({1, 1, 2, 3});
-  spec.heads = spec.kv_heads * pick({1, 1, 2, 3, 4});
-  spec.head_dim = pick({1, 7, 16, 32, 40, 64});
-  spec.value_dim = pick({spec.head_dim, spec.head_dim, 3, 33});
-  constexpr int kAll = rules::Band::kUnbounded;
-  spec.band = {pick({kAll, kAll, 0, 9, 70}), pick({kAll, kAll, 0, 0, 20}), pick({0, 0, 0, 24})};
-  spec.strides = static_cast<Strides>(pick({0, 0, 1, 2}));
-  spec.threads = pick({1, 2, 5});
-  return spec;
-}
-
 TEST_P(CpuKernels, RandomProblems) {
-  std::mt19937 random(GetParam().dtype);
-  for (int i = 0; i < 60 && !HasFailure(); ++i) check_both(make(random_spec(random)));
+  Dice dice(GetParam().dtype);
+  for (int i = 0; i < 60 && !HasFailure(); ++i) check_both(make(dice.spec()));
 }
 
 TEST_P(CpuKernels, ManyTilesOfOneHead) {

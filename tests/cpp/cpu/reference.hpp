@@ -7,9 +7,10 @@
 
 namespace foveate::cpu::test {
 
-// Each result is in the order of Case::each.
 struct Expected {
-  std::vector<double> out, lse, dq, dk, dv;
+  std::vector<double> out, lse, dq, dk, dv;    // in the order of Case::each
+  std::vector<double> weights, dbias, dsinks;  // by Grid::offset_of
+  std::vector<double> dbias_magnitudes;        // the same sums, of the terms' absolute values
 };
 
 Expected reference_forward(const Case& given);

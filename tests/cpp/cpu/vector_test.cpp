@@ -5,9 +5,7 @@
 
 #include <gtest/gtest.h>
 
-#include <array>
 #include <cmath>
-#include <cstddef>
 
 #include "cpu/formats.hpp"
 #include "cpu/targets/portable.hpp"
@@ -23,9 +21,7 @@ namespace {
 template <class Type>
 void check_conversions(foveate_dtype dtype) {
   const test::Format format(dtype);
-  const auto value_of = [&](u32 bits) {
-    return format.read(as<std::array<std::byte, 4>>(bits).data());
-  };
+  const auto value_of = [&](u32 bits) { return format.value_of(bits); };
   for (u32 bits = 0; bits <= 0xffff; ++bits) {
     const float value = Type::widen(Shorts{} + static_cast<u16>(bits))[0];
     if (std::isnan(value_of(bits))) {
@@ -56,6 +52,25 @@ TEST(CpuVector, Float16ConvertsExactlyAndRoundsToEven) {
 
 TEST(CpuVector, Bfloat16ConvertsExactlyAndRoundsToEven) {
   check_conversions<Bfloat16>(FOVEATE_BFLOAT16);
+}
+
+TEST(CpuVector, Float8WidensExactly) {
+  for (u32 bits = 0; bits <= 0xff; ++bits) {
+    const float value = Float8::widen(Bytes{} + static_cast<signed char>(bits))[0];
+    const double expected = test::Format(FOVEATE_FLOAT8_E4M3).value_of(bits);
+    EXPECT_TRUE(std::isnan(expected) ? std::isnan(value) : value == expected) << bits;
+  }
+}
+
+TEST(CpuVector, TheHyperbolicTangentIsAccurateAtEverySize) {
+  for (int step = -60000; step < 8000; ++step) {
+    const float size = std::exp2(static_cast<float>(step) * 1e-3F);
+    for (const float x : {size, -size}) {
+      ASSERT_NEAR(hyperbolic_tangent(splat(x))[0] / std::tanh(double{x}), 1, 3e-7) << x;
+    }
+  }
+  const Floats special = hyperbolic_tangent(Floats{0, kInfinity, -kInfinity, std::nanf("")});
+  EXPECT_TRUE(special[0] == 0 && special[1] == 1 && special[2] == -1 && std::isnan(special[3]));
 }
 
 // Without a fused multiply-add, x * log2(e) is rounded, which costs as much as rounding x did.
