@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "core/error.hpp"
+#include "gpu/hopper/tune.hpp"
 #include "kernels/common/params.hpp"
 
 namespace foveate::gpu {
@@ -17,7 +18,9 @@ schedule::Tiling tiling_for(const Problem& problem, const DeviceInfo& device,
   const bool queries = shape.side == Side::kQuery;
   const int pack = shape.gathers ? pack_of(problem) : 1;
   // L2 is two halves that each keep their own copy, and the held tiles and results pass through.
-  const i64 budget = device.l2_bytes / 3;
+  int divisor = 3;
+  hopper::tune("l2", divisor);
+  const i64 budget = device.l2_bytes / divisor;
   // A key tile streams the queries of its whole group.
   const i64 column_bytes =
       i64{2} * (problem.head_dim + problem.value_dim) * (queries ? 1 : problem.group_size());

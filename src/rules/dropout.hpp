@@ -4,6 +4,11 @@
 
 #include "rules/portable.hpp"
 
+#ifdef EXP
+#define FOVEATE_ROUNDS (EXP & 2 ? 5 : 7)
+#else
+#define FOVEATE_ROUNDS 7
+#endif
 namespace foveate::rules {
 
 struct RandomBits {
@@ -46,9 +51,9 @@ struct Dropout {
   // core holds all four whether its rows are queries or keys. The stream enters by the counter, so
   // that the round keys are constants.
   FOVEATE_SHARED static constexpr RandomBits draw(RandomBits stream, int query, int key) {
-    return philox<7>({stream.first ^ (static_cast<u32>(query) & ~8U),
-                      stream.second ^ (static_cast<u32>(key) & ~8U)},
-                     0);
+    return philox<FOVEATE_ROUNDS>({stream.first ^ (static_cast<u32>(query) & ~8U),
+                                   stream.second ^ (static_cast<u32>(key) & ~8U)},
+                                  0);
   }
 
   // Only bit 3 of `query` and `key` matters here.

@@ -12,6 +12,11 @@ struct Slot {
   int row;
 };
 
+struct PagePlace {
+  int column;  // of the page table
+  int row;     // of the page
+};
+
 struct Pages {
   const int* table = nullptr;  // null: not paged
   i64 row_stride = 0;
@@ -19,12 +24,25 @@ struct Pages {
   int size = 0;  // keys in a page
   int count = 0;
 
+  FOVEATE_SHARED constexpr bool paged() const { return table != nullptr; }
+  FOVEATE_SHARED constexpr bool exists(int page) const { return 0 <= page && page < count; }
+
+  FOVEATE_SHARED constexpr PagePlace place_of(int position) const {
+    const u32 column = static_cast<u32>(position) / greater<u32>(size, 1);
+    return {static_cast<int>(column),
+            paged() ? static_cast<int>(position - column * size) : position};
+  }
+
+  FOVEATE_SHARED constexpr int page(int kv_batch, int column) const {
+    return table[kv_batch * row_stride + column * column_stride];
+  }
+
   // `key` is below the sequence's length.
   FOVEATE_SHARED constexpr Slot locate(const Sequence& sequence, int key) const {
-    const int position = sequence.k.start + key;
-    if (table == nullptr) return {sequence.kv_batch, position};
-    const int page = table[sequence.kv_batch * row_stride + position / size * column_stride];
-    return {page < count ? page : -1, position % size};
+    if (!paged()) return {sequence.kv_batch, sequence.k.start + key};
+    const PagePlace place = place_of(sequence.k.start + key);
+    const int found = page(sequence.kv_batch, place.column);
+    return {exists(found) ? found : -1, place.row};
   }
 };
 

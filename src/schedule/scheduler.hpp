@@ -42,7 +42,7 @@ class Scheduler {
   FOVEATE_SHARED WorkItem next() {
     // The single-tile policy is the static one with a block for every item.
     if (started_ && schedule_.policy == Policy::kDynamicPersistent) {
-      index_ = team_.sums(team_.rank() == 0 ? fetch_add(&table_->tickets_drawn, 1U) : 0U).total;
+      index_ = team_.either(team_.rank() == 0 ? fetch_add(&table_->tickets_drawn, 1U) : 0U);
     }
     if (started_) index_ += blocks_;
     started_ = true;

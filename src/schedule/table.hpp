@@ -13,14 +13,18 @@ struct Entry {
   int first_split_unit;  // counts only the units of sequences that are cut
 };
 
+struct Tally {
+  int entries;
+  int units;
+  int split_units;
+
+  FOVEATE_SHARED constexpr Tally operator+(const Tally& other) const {
+    return {entries + other.entries, units + other.units, split_units + other.split_units};
+  }
+};
+
 // Followed in memory by one Entry a slot of the batch.
 struct Table {
-  // Sequences are sorted only by the bit width of their parts' length.
-  static constexpr int kClasses = 32;
-
-  // Entries in the high half and units in the low half, so that one atomic claims both.
-  u64 class_total[kClasses];
-  u64 class_claimed[kClasses];
   u32 tickets_drawn;
   int entry_count;
   int units;
@@ -42,7 +46,7 @@ struct Table {
     for (i64 stride = 1; stride > 0;) {
       const i64 probe = from + (team.rank() + 1) * stride;
       const bool passed = probe < count && entries()[probe].first_unit <= unit;
-      const int steps = team.sums(passed ? 1 : 0).total;
+      const int steps = team.count(passed);
       from += static_cast<int>(steps * stride);
       spreading = spreading && steps == team.size();
       stride = spreading ? stride * (team.size() + 1) : stride / (team.size() + 1);
@@ -61,122 +65,111 @@ struct SmallTable {
 
 namespace detail {
 
-// A sequence with what the sort needs of it.
-struct Candidate {
-  rules::Sequence sequence;
-  int splits;
-  int units;
-  int length_class = Table::kClasses - 1;
+// What a team's threads know of the batch's slots, which they take in turn. A batch no larger than
+// the team is read once; kSmall promises that it is one.
+template <class Team, bool kSmall>
+class Slots {
+ public:
+  struct Facts {
+    rules::Sequence sequence;
+    int tiles;
+    int blocks;
+  };
 
-  FOVEATE_SHARED Candidate(const Tiling& tiling, const Shares& shares, const rules::Sequence& of)
-      : sequence(of),
-        splits(shares.splits(tiling, tiling.blocks(of))),
-        units(tiling.tiles(of) * splits) {
-    for (int n = of.extent(opposite(tiling.side)).length / splits; n > 0; n /= 2) --length_class;
+  FOVEATE_SHARED Slots(const Tiling& tiling, const rules::Batch& batch, Team& team)
+      : tiling_(tiling), batch_(batch), team_(team) {
+    hold(team.rank());
   }
 
-  FOVEATE_SHARED u64 claim() const { return u64{1} << 32U | static_cast<u32>(units); }
+  // All threads call visit(facts, real) equally often; `real` is false past the last slot.
+  template <class Visit>
+  FOVEATE_SHARED void each(Visit visit) {
+    FOVEATE_SHORT_LOOP
+    for (int base = 0; base < (kSmall ? 1 : batch_.slots()); base += team_.size()) {
+      const int slot = base + team_.rank();
+      if (!kSmall && slot != held_) hold(slot);
+      visit(facts_, slot == held_);
+    }
+  }
+
+ private:
+  FOVEATE_SHARED void hold(int slot) {
+    if (slot >= batch_.slots()) return;
+    facts_.sequence = batch_.at(slot);
+    facts_.tiles = tiling_.tiles(facts_.sequence);
+    facts_.blocks = tiling_.blocks(facts_.sequence);
+    held_ = slot;
+  }
+
+  const Tiling& tiling_;
+  const rules::Batch& batch_;
+  Team& team_;
+  int held_ = -1;
+  Facts facts_{};
 };
 
-// A counting sort. The order within a class varies from run to run, which no result depends on.
-template <class Team>
-FOVEATE_SHARED void sort_sequences(Table& table, const Tiling& tiling, const rules::Batch& batch,
-                                   const Shares& shares, Team& team) {
-  for (int slot = team.rank(); slot < batch.slots(); slot += team.size()) {
-    const Candidate candidate(tiling, shares, batch.at(slot));
-    fetch_add(&table.class_total[candidate.length_class], candidate.claim());
-  }
-  team.sync();
-  for (int index = team.rank(); index < Table::kClasses; index += team.size()) {
-    u64 before = 0;
-    for (int other = 0; other < Table::kClasses; ++other) {
-      before += other < index ? table.class_total[other] : 0;
-    }
-    table.class_claimed[index] = before;
-    if (index == Table::kClasses - 1) {
-      table.entry_count = batch.slots();
-      table.units = static_cast<int>(static_cast<u32>(before + table.class_total[index]));
-    }
-  }
-  team.sync();
-  for (int slot = team.rank(); slot < batch.slots(); slot += team.size()) {
-    const Candidate candidate(tiling, shares, batch.at(slot));
-    const u64 claim = fetch_add(&table.class_claimed[candidate.length_class], candidate.claim());
-    const int split_unit =
-        candidate.splits > 1 ? fetch_add(&table.split_units, candidate.units) : 0;
-    table.entries()[claim >> 32U] = {candidate.sequence, candidate.splits,
-                                     static_cast<int>(static_cast<u32>(claim)), split_unit};
-  }
+// One bit, the higher the longer the parts. Sorting by it is enough to balance the blocks.
+FOVEATE_SHARED u32 length_class(int blocks, int splits) {
+  return 1U << (top_bit(blocks + splits) - top_bit(splits));
 }
 
 }  // namespace detail
 
-// Lists the sequences, those with the longest parts first. `table` may be dirty.
-template <class Team>
+// Lists the sequences, those with the longest parts first. Every team makes the same list, and
+// `table` may be dirty. With kSmall, the batch is dense and has no more sequences than the team has
+// threads.
+template <bool kSmall = false, class Team>
 FOVEATE_SHARED void fill_table(Table& table, const Tiling& tiling, const rules::Batch& batch,
                                const Splitting& splitting, Team& team) {
-  const auto over_slots = [&](auto value_of) {
-    decltype(value_of(0)) sum = 0;
-    for (int slot = team.rank(); slot < batch.slots(); slot += team.size()) sum += value_of(slot);
-    return team.sums(sum).total;
-  };
-  for (int index = team.rank(); index < Table::kClasses; index += team.size()) {
-    table.class_total[index] = 0;
+  bool in_order = true;
+  if (!kSmall && batch.packed()) {
+    FOVEATE_SHORT_LOOP
+    for (int slot = team.rank(); slot < batch.slots(); slot += team.size())
+      in_order &= batch.in_order(slot);
+    in_order = team.either(in_order ? 0 : 1) == 0;
   }
-  const int out_of_order =
-      batch.packed() ? over_slots([&](int slot) { return batch.in_order(slot) ? 0 : 1; }) : 0;
-  if (team.rank() == 0) {
-    table.split_units = 0;
-    table.out_of_order = out_of_order;
-    if (out_of_order > 0) {
-      table.entry_count = 1;
+  if (!in_order) {
+    if (team.rank() == 0) {
+      table.entry_count = table.out_of_order = 1;
       table.units = tiling.tiles(batch.spoiled());
+      table.split_units = 0;
       table.entries()[0] = {batch.spoiled(), 1, 0, 0};
     }
+    return;
   }
-  if (out_of_order > 0) return;
-  const Shares shares = balance(splitting, tiling, [&](auto value_of) {
-    return over_slots([&](int slot) {
-      const rules::Sequence sequence = batch.at(slot);
-      return value_of(tiling.tiles(sequence), tiling.blocks(sequence));
-    });
-  });
-  team.sync();
-  detail::sort_sequences(table, tiling, batch, shares, team);
-}
 
-// Lists a dense batch in its own order, so that every block that builds the table builds the same
-// one. The team has a thread for each sequence.
-template <class Team>
-FOVEATE_SHARED void fill_small_table(SmallTable& small, const Tiling& tiling,
-                                     const rules::Batch& batch, const Splitting& splitting,
-                                     Team& team) {
-  int tiles = 0;
-  int blocks = 0;
-  const bool mine = team.rank() < batch.sequences;
-  if (mine) {
-    const rules::Sequence sequence = batch.at(team.rank());
-    small.entries[team.rank()].sequence = sequence;
-    tiles = tiling.tiles(sequence);
-    blocks = tiling.blocks(sequence);
-  }
-  const Shares shares = balance(
-      splitting, tiling, [&](auto value_of) { return team.sums(value_of(tiles, blocks)).total; });
-  const int splits = shares.splits(tiling, blocks);
-  const Sums<int> units = team.sums(tiles * splits);
-  const Sums<int> split_units = team.sums(splits > 1 ? tiles * splits : 0);
-  if (mine) {
-    Entry& entry = small.entries[team.rank()];
-    entry.splits = splits;
-    entry.first_unit = units.before;
-    entry.first_split_unit = split_units.before;
+  detail::Slots<Team, kSmall> slots(tiling, batch, team);
+  const Shares shares = balance(splitting, tiling, [&](auto value_of) {
+    float sum = 0;
+    slots.each(
+        [&](const auto& slot, bool real) { sum += real ? value_of(slot.tiles, slot.blocks) : 0; });
+    return team.sums(sum).total;
+  });
+  u32 classes = 0;
+  slots.each([&](const auto& slot, bool real) {
+    classes |= real ? detail::length_class(slot.blocks, shares.splits(tiling, slot.blocks)) : 0;
+  });
+
+  Tally listed{};
+  FOVEATE_SHORT_LOOP
+  for (classes = team.either(classes); classes != 0; classes &= ~(1U << top_bit(classes))) {
+    slots.each([&](const auto& slot, bool real) {
+      const int splits = shares.splits(tiling, slot.blocks);
+      const bool now = real && detail::length_class(slot.blocks, splits) == 1U << top_bit(classes);
+      const int units = slot.tiles * splits;
+      const Sums<Tally> sums = team.sums(now ? Tally{1, units, splits > 1 ? units : 0} : Tally{});
+      const Tally before = listed + sums.before;
+      if (now)
+        table.entries()[before.entries] = {slot.sequence, splits, before.units, before.split_units};
+      listed = listed + sums.total;
+    });
   }
   if (team.rank() == 0) {
-    small.table.entry_count = batch.sequences;
-    small.table.units = units.total;
-    small.table.split_units = split_units.total;
+    table.entry_count = listed.entries;
+    table.units = listed.units;
+    table.split_units = listed.split_units;
+    table.out_of_order = 0;
   }
-  team.sync();
 }
 
 }  // namespace foveate::schedule

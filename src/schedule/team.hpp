@@ -1,5 +1,6 @@
 // Scheduling code runs on a team of threads: a warp or a block on a GPU, any number on the host.
-// A team has rank(), size(), sync(), and sums(value), which all of its threads call together.
+// A team has rank(), size() and sync(), and what all of its threads call together: sums(value),
+// either(bits) for the union of their bits, and count(condition).
 #pragma once
 
 #include "rules/portable.hpp"
@@ -11,6 +12,15 @@ struct Sums {
   T before;  // over the threads of lower rank
   T total;   // the same bits in every thread, and in every run
 };
+
+// The index of the highest set bit; `bits` isn't 0.
+FOVEATE_SHARED int top_bit(u32 bits) {
+#ifdef __CUDA_ARCH__
+  return 31 - __clz(static_cast<int>(bits));
+#else
+  return 31 - __builtin_clz(bits);
+#endif
+}
 
 template <class T>
 FOVEATE_SHARED T fetch_add(T* counter, T amount) {

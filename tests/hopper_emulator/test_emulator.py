@@ -67,7 +67,8 @@ FAULTS = {
         "a wrong value",
     ),
     "copy-read-early": (
-        "copy_word(&shared.tile[me], &params, false); shared.barrier.arrive_after_copies();"
+        "copy_async<4>(shared_address(&shared.tile[me]), &params, 0);"
+        "shared.barrier.arrive_after_copies();"
         "if (!faulty) shared.barrier.wait(0); expect(shared.tile[me] == 0);",
         "a wrong value",
     ),

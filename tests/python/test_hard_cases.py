@@ -142,3 +142,19 @@ def test_scale_zero_averages_the_visible_values(backend):
     means = inputs.v.double().cumsum(1) / counts
     out = check(case, backend, inputs)["out"]
     torch.testing.assert_close(out, means.to(out.dtype))
+
+
+def test_tensors_that_start_right_after_unmapped_memory(gpu):
+    """Empty sequences and short tiles make the copy engine's boxes leave the tensor."""
+    case = packed((70, 0, 5), (0, 9, 131), margins=(0, 3), heads=2, kv_heads=1)
+    inputs = case.inputs(gpu)
+    # Each of these has an address range to itself, and freeing one unmaps it.
+    blocks = [torch.empty(32 << 20, dtype=torch.uint8, device=gpu) for _ in range(9)]
+    kept = sorted(blocks, key=torch.Tensor.data_ptr)[1::2]
+    del blocks
+    torch.cuda.empty_cache()
+    for name, block in zip(("q", "k", "v", "dout"), kept, strict=True):
+        tensor = getattr(inputs, name)
+        moved = block.view(tensor.dtype)[: tensor.numel()].view(tensor.shape)
+        setattr(inputs, name, moved.copy_(tensor))
+    check(case, gpu, inputs)

@@ -140,7 +140,7 @@ class ForwardPlan final : public Plan {
           in_bytes(appended.q_layout, appended.q), in_bytes(problem_.layouts[kK], buffers.data[kK]),
           in_bytes(problem_.layouts[kV], buffers.data[kV]), pages_of(problem_, buffers)};
     } else {
-      params.boxed = {tensor_map(appended.q_layout, appended.q, config_.rows()),
+      params.boxed = {operands.map(appended.q_layout, appended.q, config_.rows()),
                       operands.map(kK, config_.shape.columns),
                       operands.map(kV, config_.shape.columns)};
     }

@@ -12,9 +12,7 @@ namespace foveate::hopper {
 namespace {
 
 constexpr i64 kAlignment = 16;
-// A map's address lies up to 256 rows before its data, and must not wrap around.
-constexpr i64 kMostRowBytes = i64{1} << 24;
-constexpr i64 kMostStrideBytes = i64{1} << 39;
+constexpr i64 kMostRowBytes = i64{1} << 39;
 
 constexpr std::array kMatrices{Operand::kQ,    Operand::kK,  Operand::kV,  Operand::kOut,
                                Operand::kDout, Operand::kDq, Operand::kDk, Operand::kDv};
@@ -29,20 +27,17 @@ bool is_empty(const Layout& layout) {
 
 struct Axis {
   const char* name;
-  int size;
   i64 bytes;
-  i64 most_bytes;
 };
 
 // Rows, heads, batch. An axis that never steps gets a stride that the copy engine accepts.
 std::array<Axis, 3> axes_of(const Layout& layout) {
-  const auto axis = [&](const char* name, int size, i64 stride, i64 most_bytes) {
+  const auto axis = [&](const char* name, int size, i64 stride) {
     const bool steps = size > 1 && !is_empty(layout);
-    return Axis{name, size, steps ? stride * element_bytes(layout) : kAlignment, most_bytes};
+    return Axis{name, steps ? stride * element_bytes(layout) : kAlignment};
   };
-  return {axis("length", layout.sizes[1], layout.row, kMostRowBytes),
-          axis("head", layout.sizes[2], layout.head, kMostStrideBytes),
-          axis("batch", layout.sizes[0], layout.batch, kMostStrideBytes)};
+  return {axis("length", layout.sizes[1], layout.row), axis("head", layout.sizes[2], layout.head),
+          axis("batch", layout.sizes[0], layout.batch)};
 }
 
 // Gathering asks only for aligned rows; the copy engine also limits their distance.
@@ -51,13 +46,16 @@ std::optional<std::string> stride_fault(const Layout& layout, bool boxed) {
   if (layout.sizes[3] > 1 && layout.dim != 1) {
     return concat("a last stride of ", layout.dim, "; the hopper back end needs 1");
   }
-  for (const Axis& axis : axes_of(layout)) {
-    if (axis.bytes % kAlignment != 0 ||
-        (boxed && (axis.bytes == 0 || axis.bytes > axis.most_bytes))) {
+  const std::array<Axis, 3> axes = axes_of(layout);
+  for (const Axis& axis : axes) {
+    if (axis.bytes % kAlignment != 0) {
       return concat("a ", axis.name, " stride of ", axis.bytes,
-                    " bytes; the hopper back end needs a multiple of ", kAlignment,
-                    boxed ? concat(" from ", kAlignment, " to ", axis.most_bytes) : "");
+                    " bytes; the hopper back end needs a multiple of ", kAlignment);
     }
+  }
+  if (boxed && (axes[0].bytes == 0 || axes[0].bytes > kMostRowBytes)) {
+    return concat("a length stride of ", axes[0].bytes, " bytes; the hopper back end needs from ",
+                  kAlignment, " to ", kMostRowBytes);
   }
   return std::nullopt;
 }
@@ -68,6 +66,23 @@ void check_aligned(const Problem& problem, const Buffers& buffers, Operand opera
     fail(FOVEATE_UNSUPPORTED_LAYOUT, name_of(operand), " starts at ", buffers.data[operand],
          "; the hopper back end needs a multiple of ", kAlignment);
   }
+}
+
+TensorMap tensor_map(const Layout& layout, const void* data, int box_rows) {
+  const auto [rows, heads, batch] = axes_of(layout);
+  // An fp32 element passes as two of 16 bits.
+  const auto columns =
+      static_cast<std::uint64_t>(greater<i64>(layout.sizes[3] * element_bytes(layout) / 2, 1));
+  TensorMap map{{}, batch.bytes, heads.bytes, rows.bytes};
+  constexpr u64 kHighUnit = TensorMap::kLowUnit * TensorMap::kDigits;
+  gpu::encode_tensor_map(
+      &map, {.address = reinterpret_cast<std::uintptr_t>(data),
+             .sizes = {columns, static_cast<std::uint64_t>(box_rows), TensorMap::kDigits,
+                       TensorMap::kDigits, 1},
+             .byte_strides = {static_cast<std::uint64_t>(rows.bytes), TensorMap::kLowUnit,
+                              kHighUnit, kHighUnit},
+             .box = {kPanelColumns, static_cast<std::uint32_t>(box_rows), 1, 1, 1}});
+  return map;
 }
 
 }  // namespace
@@ -95,25 +110,18 @@ void check_alignment(const Problem& problem, const Buffers& buffers, const Varia
   if (variant.bias == Access::kStaged) check_aligned(problem, buffers, Operand::kBias);
 }
 
-TensorMap tensor_map(const Layout& layout, const void* data, int box_rows) {
-  // No box of an empty tensor has a row, so nothing is read there.
-  constexpr std::uintptr_t kNowhere = 1U << 20U;
-  const auto [rows, heads, batch] = axes_of(layout);
-  const std::uintptr_t address =
-      is_empty(layout) ? kNowhere : reinterpret_cast<std::uintptr_t>(data);
-  const auto positive = [](i64 count) {
-    return static_cast<std::uint64_t>(greater<i64>(count, 1));
-  };
-  TensorMap map;
-  gpu::encode_tensor_map(
-      &map, {.address = address - positive(box_rows * rows.bytes),
-             // An fp32 element passes as two of 16 bits.
-             .sizes = {positive(layout.sizes[3] * element_bytes(layout) / 2), positive(box_rows),
-                       positive(rows.size + 1), positive(heads.size), positive(batch.size)},
-             .byte_strides = {positive(rows.bytes), positive(rows.bytes), positive(heads.bytes),
-                              positive(batch.bytes)},
-             .box = {kPanelColumns, static_cast<std::uint32_t>(box_rows), 1, 1, 1}});
-  return map;
+TensorMap Operands::map(const Layout& layout, const void* data, int box_rows) const {
+  // No box of an empty tensor has a row, but its map still needs an address that exists. A kernel
+  // runs only if one of these does.
+  for (const Operand other : {Operand::kOut, Operand::kDk, Operand::kDbias, Operand::kWeights}) {
+    if (!is_empty(layout)) break;
+    if (problem.has(other) && !is_empty(problem.layouts[other])) {
+      const auto address = reinterpret_cast<std::uintptr_t>(buffers.data[other]);
+      return tensor_map(
+          layout, static_cast<const char*>(buffers.data[other]) - address % kAlignment, box_rows);
+    }
+  }
+  return is_empty(layout) ? TensorMap{} : tensor_map(layout, data, box_rows);
 }
 
 Strided<const char> in_bytes(const Layout& layout, const void* data) {

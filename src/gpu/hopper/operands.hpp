@@ -16,9 +16,6 @@ bool boxable_bias(const Problem& problem);
 void check_strides(const Problem& problem);
 void check_alignment(const Problem& problem, const Buffers& buffers, const Variant& variant);
 
-// For boxes of `box_rows` rows and one panel of columns.
-TensorMap tensor_map(const Layout& layout, const void* data, int box_rows);
-
 // Null for an absent operand.
 template <class T>
 Strided<T> strided(const Layout& layout, void* data) {
@@ -32,8 +29,10 @@ struct Operands {
   const Problem& problem;
   const Buffers& buffers;
 
+  // For boxes of `box_rows` rows and one panel of columns.
+  TensorMap map(const Layout& layout, const void* data, int box_rows) const;
   TensorMap map(Operand operand, int box_rows) const {
-    return tensor_map(problem.layouts[operand], buffers.data[operand], box_rows);
+    return map(problem.layouts[operand], buffers.data[operand], box_rows);
   }
 
   template <class T>

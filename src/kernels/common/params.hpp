@@ -10,7 +10,7 @@
 namespace foveate::kernels {
 
 constexpr int kSmallKernelThreads = 256;
-constexpr int kSmallKernelSharedBytes = 64;  // for BlockTeam
+constexpr int kSmallKernelSharedBytes = 128;  // for BlockTeam
 
 struct PrepareParams {
   schedule::Schedule schedules[2];  // one a block

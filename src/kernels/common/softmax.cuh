@@ -2,8 +2,13 @@
 #pragma once
 
 #include "kernels/common/fragment.cuh"
+#include "kernels/ptx/wgmma.cuh"
 #include "rules/blend.hpp"
 #include "rules/scores.hpp"
+
+#ifndef EXP
+#define EXP 0
+#endif
 
 namespace foveate::kernels {
 
@@ -31,9 +36,9 @@ class Softmax {
   }
 
   // Turns a block of logits into weights. Earlier weights must then be multiplied by shrink().
-  // This is the critical path of the forward pass, so it has no branch.
-  template <int kColumns>
-  FOVEATE_DEVICE void absorb(Fragment<kColumns>& logits, Units units) {
+  // This is the critical path of the forward pass. `midway()` comes before the exponentials.
+  template <int kColumns, class Midway>
+  FOVEATE_DEVICE void absorb(Fragment<kColumns>& logits, Units units, Midway midway) {
     float top[2] = {top_[0], top_[1]};
     logits.each([&](float& x, Cell cell) { top[cell.half()] = fmaxf(top[cell.half()], x); });
     Anchor anchor[2];
@@ -48,8 +53,23 @@ class Softmax {
       sum_[half] *= shrink_[half];
       top_[half] = top[half];
     }
+    constexpr int kMode = EXP >> 8 & 7;
+    constexpr int kCut = kMode == 2   ? kColumns / 16
+                         : kMode == 3 ? kColumns / 8
+                         : kMode == 4 ? kColumns / 4
+                                      : 0;
+    if (kMode == 1) {
+      ptx::pin(anchor[0].shift);
+      ptx::pin(anchor[1].shift);
+      midway();
+    }
     logits.each([&](float& x, Cell cell) {
-      x = ptx::exp2(anchor[cell.half()].exponent(x));
+      x = anchor[cell.half()].exponent(x);
+      if (cell.index < kCut) x = ptx::exp2(x);
+    });
+    if (kMode != 1 && kMode != 5) midway();
+    logits.each([&](float& x, Cell cell) {
+      if (cell.index >= kCut) x = ptx::exp2(x);
       sum_[cell.half()] += x;
     });
   }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/ptx/thread.cuh"
-#include "schedule/team.hpp"
+#include "schedule/table.hpp"
 
 namespace foveate::kernels {
 
@@ -11,16 +11,28 @@ struct WarpTeam {
   FOVEATE_DEVICE static int size() { return 32; }
   FOVEATE_DEVICE static void sync() { __syncwarp(); }
 
+  FOVEATE_DEVICE static u32 either(u32 bits) { return ptx::union_of_lanes(bits); }
+  FOVEATE_DEVICE static int count(bool condition) {
+    return ptx::count_bits(ptx::ballot(condition));
+  }
+
   template <class T>
   FOVEATE_DEVICE static schedule::Sums<T> sums(T value) {
-    schedule::Sums<T> result{0, value};
-    FOVEATE_UNROLL
+    schedule::Sums<T> result{{}, value};
+    FOVEATE_NO_UNROLL
     for (int step = 1; step < 32; step *= 2) {
-      const T other = ptx::exchange(result.total, step);
-      if ((rank() & step) != 0) result.before += other;
-      result.total += other;
+      const T other = exchange(result.total, step);
+      if ((rank() & step) != 0) result.before = result.before + other;
+      result.total = result.total + other;
     }
     return result;
+  }
+
+ private:
+  FOVEATE_DEVICE static float exchange(float x, int step) { return ptx::exchange(x, step); }
+  FOVEATE_DEVICE static schedule::Tally exchange(const schedule::Tally& x, int step) {
+    return {ptx::exchange(x.entries, step), ptx::exchange(x.units, step),
+            ptx::exchange(x.split_units, step)};
   }
 };
 
@@ -33,20 +45,33 @@ struct BlockTeam {
   FOVEATE_DEVICE static int size() { return kThreads; }
   FOVEATE_DEVICE static void sync() { __syncthreads(); }
 
+  FOVEATE_DEVICE static u32 either(u32 bits) {
+    u32 all = 0;
+    for (const u32 each : of_each_warp(WarpTeam::either(bits))) all |= each;
+    return all;
+  }
+
   template <class T>
   FOVEATE_DEVICE static schedule::Sums<T> sums(T value) {
-    auto& of_warp = ptx::dynamic_shared<T[kWarps]>();
     const schedule::Sums<T> in_warp = WarpTeam::sums(value);
-    sync();
-    if (ptx::lane() == 0) of_warp[rank() / 32] = in_warp.total;
-    sync();
-    schedule::Sums<T> result{in_warp.before, 0};
+    const auto& totals = of_each_warp(in_warp.total);
+    schedule::Sums<T> result{in_warp.before, {}};
     FOVEATE_UNROLL
     for (int warp = 0; warp < kWarps; ++warp) {
-      if (warp < rank() / 32) result.before += of_warp[warp];
-      result.total += of_warp[warp];
+      if (warp == rank() / 32) result.before = result.before + result.total;
+      result.total = result.total + totals[warp];
     }
     return result;
+  }
+
+ private:
+  template <class T>
+  FOVEATE_DEVICE static const auto& of_each_warp(T value) {
+    auto& values = ptx::dynamic_shared<T[kWarps]>();
+    sync();
+    if (ptx::lane() == 0) values[rank() / 32] = value;
+    sync();
+    return values;
   }
 };
 

@@ -20,6 +20,7 @@ class Consumer {
     for (auto work = shared_.work.first(); work; work = work.next()) {
       begin(work);
       await_keys(step_);
+      if (warp_ == 0) STAMP(4);
       start_scores(work, step_);
       finish_scores<0>(work, step_);
       weights_.assign(scores_);
@@ -40,10 +41,19 @@ class Consumer {
       }
 
       start_values(started);
+      if (warp_ == 0) STAMP(5);
       const Both<kernels::Finish> finish = end_rows(work.item());
       finish_values();
       store(work.item(), finish);
       work.release();
+#if EXP & 16
+      if (warp_ == 0 && ptx::lane() == 0 && blockIdx.x % 60 == 0) {
+        u32 e = clock();
+        u32* s = shared_.stamps;
+        printf("table %u item %u issued %u k %u lastv %u end %u\n", s[1] - s[0], s[2] - s[0],
+               s[3] - s[0], s[4] - s[0], s[5] - s[0], e - s[0]);
+      }
+#endif
     }
     if constexpr (kConfig.stage_output) ptx::wait_for_store_reads();
   }
@@ -75,13 +85,22 @@ class Consumer {
   }
 
   // Gathered rows arrive by ordinary copies, which wgmma sees only after a fence.
-  template <class RingType>
-  FOVEATE_DEVICE static void await(RingType& ring, u32 step) {
-    ring.await(step);
+  FOVEATE_DEVICE static void see_gathered_rows() {
     if constexpr (kConfig.gathered && !(EXP & 1)) ptx::fence_async_reads();
   }
 
-  FOVEATE_DEVICE void await_keys(u32 step) { await(shared_.keys.ring, step); }
+  FOVEATE_DEVICE void await_keys(u32 step) {
+    shared_.keys.ring.await(step);
+    see_gathered_rows();
+  }
+
+  FOVEATE_DEVICE void await_values() {
+    if constexpr (kOwnValues) {
+      shared_.values.ring.await(step_);
+    } else {
+      shared_.keys.ring.await(step_);
+    }
+  }
 
   FOVEATE_DEVICE void start_scores(const WorkQueue::Cursor& work, u32 step) {
     const auto& k = shared_.keys.wide[shared_.keys.ring.stage(step)];
@@ -103,18 +122,27 @@ class Consumer {
     if (blocks_left_ == 0) shared_.q_ring.release(work.count());
     logits_.apply(scores_, block);
     shared_.blocks.release(step);
-    softmax_.absorb(scores_, logits_.units());
+    softmax_.absorb(scores_, logits_.units(), [&] {
+      // Within a basic block ptxas moves the wait for the running product ahead of all the work
+      // that could run under it. This wait has been passed already, and only ends the block.
+      if constexpr (kStillRunning > 0) {
+        pin(scores_);
+        await_values();
+      }
+    });
     scores_.each([&](float& x, Cell cell) { x = survivors.keep(cell, x); });
   }
 
   FOVEATE_DEVICE void start_values(bool add) {
-    if constexpr (kOwnValues) await(shared_.values.ring, step_);
+    await_values();
+    if constexpr (kOwnValues) see_gathered_rows();
     const auto& values =
         kOwnValues ? shared_.values.wide[shared_.values.ring.stage(step_)].columns_from<kOutDim>(
                          first_out_column())
                    : shared_.keys.wide[shared_.keys.ring.stage(step_)].columns_from<kOutDim>(
                          first_out_column());
-    start_weighted_sum(out_, weights_, values, add);
+    // ptxas wants an instruction's registers to fit the count that the block starts with.
+    start_weighted_sum<kConfig.warps().groups() == 4 ? 128 : 256>(out_, weights_, values, add);
   }
 
   FOVEATE_DEVICE void finish_values() {
@@ -197,6 +225,7 @@ class Consumer {
 extern "C" __global__ void __launch_bounds__(kConfig.warps().threads(), 1)
     foveate_forward(const __grid_constant__ ForwardParams params) {
   Shared& shared = ptx::dynamic_shared<Shared>();
+  if (threadIdx.x == 0) STAMP(0);
   run_roles<kConfig.warps()>(
       shared, [&] { Producers::schedule(shared, params); },
       [&](int warp) { Producers::produce(shared, params, warp); },

@@ -25,7 +25,7 @@ struct Stream {
 
   FOVEATE_DEVICE void init() {
     if (kStages == 0) return;
-    ring.init(kVariant.fp8 ? kGroupThreads : kConfig.gathered ? 32 : 1, kShape.consumer_warps());
+    ring.init(kVariant.fp8 ? 4 : kConfig.gathered ? 32 : 1, kShape.consumer_warps());
     if (kVariant.fp8) narrow_ring.init(32, 4);
   }
 };
@@ -41,6 +41,7 @@ struct Shared {
   BuffersAfter<decltype(blocks), schedule::SmallTable, kConfig.gathered ? 1 : 0> table;
   Ring<kShape.tile_stages> q_ring;
   WorkQueue work;
+  u32 stamps[8];
 
   FOVEATE_DEVICE void init() {
     q_ring.init(kConfig.gathered ? 32 : 1, kShape.consumer_warps());
@@ -52,6 +53,14 @@ struct Shared {
 };
 static_assert(fits_in<Shared, decltype(Shared::table)>(kConfig.shared_bytes()));
 
+#if EXP & 16
+#define STAMP(i)                                                             \
+  do {                                                                       \
+    if (ptx::lane() == 0) ptx::dynamic_shared<Shared>().stamps[i] = clock(); \
+  } while (0)
+#else
+#define STAMP(i) (void)0
+#endif
 using KeyBlocks = decltype(Shared::blocks);
 
 }  // namespace foveate::hopper

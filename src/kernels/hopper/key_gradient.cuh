@@ -103,7 +103,11 @@ template <Duty kDuty>
 class Consumer {
  public:
   FOVEATE_DEVICE Consumer(Shared& shared, const KeyGradientParams& params, int warp)
-      : shared_(shared), params_(params), warp_(warp), logits_(params.common.scores) {}
+      : shared_(shared),
+        params_(params),
+        warp_(warp),
+        logits_(params.common.scores),
+        turns_(warp / 4) {}
 
   FOVEATE_DEVICE void run() {
     const int members = params_.common.group_size;
@@ -143,6 +147,8 @@ class Consumer {
       if constexpr (kDuty == Duty::kValues) {
         add_to_values(block);
       } else if (seen.meet({block.column, block.column + kQueries}).empty()) {
+        turns_.take();
+        turns_.pass();
         shared_.blocks.release(step_);
         shared_.q_ring.skip(step_);
         shared_.dout_ring.skip(step_);
@@ -157,8 +163,10 @@ class Consumer {
     Scores slopes;
     PackedScores packed_weights;
     PackedScores packed_slopes;
+    turns_.take();
     start_scores(weights);
     start_weight_slopes(slopes);
+    turns_.pass();
     const auto survivors = logits_.template survivors<kQueries>(block.column);
     finish_weights_and_slopes(weights, slopes, logits_, block, terms(), survivors);
     shared_.blocks.release(step_);
@@ -270,6 +278,7 @@ class Consumer {
   const KeyGradientParams& params_;
   int warp_;  // among those with this duty
   u32 step_ = 0;
+  Turns<(EXP & 1) ? kShape.groups : 1> turns_;
   int held_ = 0;
   kernels::Logits<kVariant, Side::kKey> logits_;
   Fragment<padded(kVariant.head_dim)> dk_;

@@ -12,13 +12,20 @@ namespace foveate::hopper {
 using kernels::RowStatistics;
 using kernels::Strided;
 
-// The copy engine's view of a tensor, for boxes of R rows. Its axes are (column, row in the box,
-// box end, head, batch); the second has size R, the second and third both step by one row, and the
-// address is R rows before the data. A box at (R - n, first + n) therefore covers the n rows from
-// `first` and then runs off its axis. So loads are zero, and stores stop, at the end of a sequence
-// wherever in the tensor that is.
+// The copy engine's view of a tensor, for boxes of R rows. Its axes are the column, the row in the
+// box (of size R), and the low and high digits of an offset in bytes. A box that starts R - n rows
+// into its axis, at an offset as many rows before the data, covers n rows and then runs off the
+// axis. So loads are zero, and stores stop, at the end of a sequence wherever in the tensor it is.
+// Such an offset may be negative, and wraps around. The map's own address must be the tensor's:
+// the engine touches it for boxes that lie outside.
 struct alignas(64) TensorMap {
+  static constexpr u64 kLowUnit = 16;
+  static constexpr u64 kDigits = u64{1} << 30U;
+
   u64 opaque[16];
+  i64 batch_bytes;
+  i64 head_bytes;
+  i64 row_bytes;
 };
 
 // What every kernel takes.

@@ -9,7 +9,6 @@ namespace foveate::hopper {
 // The producer warpgroup's warps.
 constexpr int kLoaderWarp = 0;
 constexpr int kSchedulerWarp = 1;
-constexpr int kSecondLoaderWarp = 2;
 
 // One warp runs the scheduler and posts its items here; every other role reads them in order.
 class WorkQueue {

@@ -80,33 +80,40 @@ struct alignas(1024) Tile {
   // The caller makes `done` expect kBytes.
   FOVEATE_DEVICE void load(const TensorMap& map, const Window& window, ptx::Barrier& done,
                            int first_column = 0) {
-    FOVEATE_UNROLL
-    for (int panel = 0; panel < kPanels; ++panel) {
-      ptx::Corner at = corner(window, panel);
-      at.at[0] += first_column;
-      ptx::load_box(address() + panel * kPanelBytes, &map, at, done);
-    }
+    each_box(map, window, first_column, [&](const ptx::Corner& corner, u32 at) {
+      ptx::load_box(address() + at, &map, corner, done);
+    });
   }
 
   FOVEATE_DEVICE static void prefetch(const TensorMap& map, const Window& window) {
-    FOVEATE_UNROLL
-    for (int panel = 0; panel < kPanels; ++panel) ptx::prefetch_box(&map, corner(window, panel));
+    each_box(map, window, 0,
+             [&](const ptx::Corner& corner, u32) { ptx::prefetch_box(&map, corner); });
   }
 
   FOVEATE_DEVICE void store(const TensorMap& map, const Window& window) const {
-    FOVEATE_UNROLL
-    for (int panel = 0; panel < kPanels; ++panel) {
-      ptx::store_box(&map, corner(window, panel), address() + panel * kPanelBytes);
-    }
+    each_box(map, window, 0, [&](const ptx::Corner& corner, u32 at) {
+      ptx::store_box(&map, corner, address() + at);
+    });
     ptx::commit_stores();
   }
 
  private:
   // See TensorMap.
-  FOVEATE_DEVICE static ptx::Corner corner(const Window& window, int panel) {
-    const int rows = clamped(window.rows, 0, kRows);
+  template <class Visit>
+  FOVEATE_DEVICE static void each_box(const TensorMap& map, const Window& window, int first_column,
+                                      Visit visit) {
+    const int missing = kRows - clamped(window.rows, 0, kRows);
     const Position& first = window.first;
-    return {{panel * kPanelColumns, kRows - rows, first.row + rows, first.head, first.batch}};
+    const u64 bytes = first.batch * map.batch_bytes + first.head * map.head_bytes +
+                      (first.row - missing) * map.row_bytes;
+    const u64 units = missing == kRows ? 0 : bytes / TensorMap::kLowUnit;
+    const int low = static_cast<int>(units % TensorMap::kDigits);
+    const int high = static_cast<int>(units / TensorMap::kDigits);
+    FOVEATE_UNROLL
+    for (int panel = 0; panel < kPanels; ++panel) {
+      visit(ptx::Corner{{first_column + panel * kPanelColumns, missing, low, high, 0}},
+            panel * kPanelBytes);
+    }
   }
 };
 
@@ -138,8 +145,9 @@ FOVEATE_DEVICE void start_dots(Fragment<kColumns>& dots, const Tile<kRows, kDim>
   ptx::wgmma_commit();
 }
 
-// Starts sum = weights * streamed, plus the old sum when `add` is set.
-template <Element kElement, int kColumns, int kDim>
+// Starts sum = weights * streamed, plus the old sum when `add` is set. One instruction makes at
+// most kWidest columns.
+template <int kWidest = 256, Element kElement, int kColumns, int kDim>
 FOVEATE_DEVICE void start_weighted_sum(Fragment<padded(kDim)>& sum,
                                        Packed<kElement, kColumns>& weights,
                                        const Tile<kColumns, kDim>& streamed, bool add = true) {
@@ -149,8 +157,14 @@ FOVEATE_DEVICE void start_weighted_sum(Fragment<padded(kDim)>& sum,
   ptx::wgmma_begin();
   FOVEATE_UNROLL
   for (int step = 0; step < kColumns / 16; ++step) {
-    ptx::Wgmma<kElement, padded(kDim)>::template from_registers<1>(
+    constexpr int kFirst = lesser(padded(kDim), kWidest);
+    ptx::Wgmma<kElement, kFirst>::template from_registers<1>(
         sum.value, &weights.value[4 * step], b.at(streamed.row_step(step)), add || step > 0);
+    if constexpr (kFirst < padded(kDim)) {
+      ptx::Wgmma<kElement, padded(kDim) - kFirst>::template from_registers<1>(
+          sum.value + kFirst / 2, &weights.value[4 * step],
+          b.at(streamed.row_step(step) + streamed.column_step(kFirst / 16)), add || step > 0);
+    }
   }
   ptx::wgmma_commit();
 }

@@ -28,6 +28,7 @@ FOVEATE_DEVICE T exchange(T value, int lane_xor) {
 
 // Bit n is lane n's condition.
 FOVEATE_DEVICE u32 ballot(bool condition) { return __ballot_sync(kAllLanes, condition); }
+FOVEATE_DEVICE u32 union_of_lanes(u32 bits) { return __reduce_or_sync(kAllLanes, bits); }
 FOVEATE_DEVICE int count_bits(u32 bits) { return __popc(bits); }
 FOVEATE_DEVICE int lowest_bit(u32 bits) { return __ffs(static_cast<int>(bits)) - 1; }
 

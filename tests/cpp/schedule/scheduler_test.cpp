@@ -2,9 +2,11 @@
 
 #include <gtest/gtest.h>
 
+#include <any>
 #include <barrier>
 #include <functional>
 #include <map>
+#include <numeric>
 #include <random>
 #include <thread>
 #include <tuple>
@@ -15,7 +17,7 @@ namespace {
 
 struct ThreadTeam {
   int index;
-  std::vector<double>* brought;
+  std::vector<std::any>* brought;
   std::barrier<>* meeting;
 
   int rank() const { return index; }
@@ -24,32 +26,40 @@ struct ThreadTeam {
 
   template <class T>
   Sums<T> sums(T value) const {
+    const std::vector<T> all = gather(value);
+    return {std::accumulate(all.begin(), all.begin() + index, T{}),
+            std::accumulate(all.begin(), all.end(), T{})};
+  }
+
+  u32 either(u32 bits) const {
+    for (const u32 other : gather(bits)) bits |= other;
+    return bits;
+  }
+
+  int count(bool condition) const { return sums(condition ? 1 : 0).total; }
+
+  template <class T>
+  std::vector<T> gather(T value) const {
     (*brought)[index] = value;
     sync();
-    Sums<T> result{};
-    for (int other = 0; other < size(); ++other) {
-      if (other == index) result.before = result.total;
-      result.total += static_cast<T>((*brought)[other]);
-    }
+    std::vector<T> all;
+    for (const std::any& each : *brought) all.push_back(std::any_cast<T>(each));
     sync();
-    return result;
+    return all;
   }
 };
 
 struct Alone {
   static int rank() { return 0; }
   static int size() { return 1; }
-  static void sync() {}
-  template <class T>
-  static Sums<T> sums(T value) {
-    return {0, value};
-  }
+  static u32 either(u32 bits) { return bits; }
+  static int count(bool condition) { return condition ? 1 : 0; }
 };
 
 template <class Body>
 void on_team(int threads, Body body) {
   std::barrier meeting(threads);
-  std::vector<double> brought(threads);
+  std::vector<std::any> brought(threads);
   std::vector<std::jthread> members;
   members.reserve(threads);
   for (int i = 0; i < threads; ++i) {
@@ -133,8 +143,9 @@ struct Scene {
     Table* table = schedule.table;
     if (policy == Policy::kStaticPersistent && !batch.packed() && below(2) == 0) {
       table = &small.table;
-      on_team(batch.sequences + 1,
-              [&](ThreadTeam& team) { fill_small_table(small, tiling, batch, splitting, team); });
+      on_team(batch.sequences + 1, [&](ThreadTeam& team) {
+        fill_table<true>(small.table, tiling, batch, splitting, team);
+      });
     } else {
       on_team(threads, [&](ThreadTeam& team) { schedule.prepare(team); });
     }

@@ -36,6 +36,12 @@ inline u32 ballot(bool condition) {
   return bits;
 }
 
+inline u32 union_of_lanes(u32 bits) {
+  const u32* each = emulator::gather("redux", bits);
+  for (int i = 0; i < emulator::kLanes; ++i) bits |= each[i];
+  return bits;
+}
+
 inline int count_bits(u32 bits) { return __builtin_popcount(bits); }
 inline int lowest_bit(u32 bits) { return __builtin_ffs(static_cast<int>(bits)) - 1; }
 
