@@ -7,6 +7,7 @@
 
 #include "core/error.hpp"
 #include "gpu/driver.hpp"
+#include "gpu/rehearsal.hpp"
 
 namespace foveate::gpu {
 namespace {
@@ -78,6 +79,7 @@ cu::Handle primary_context(int device) {
 int device_count() { return static_cast<int>(devices().size()); }
 
 const DeviceInfo& device_info(int device) {
+  if (const Rehearsal* rehearsal = Rehearsal::current()) return rehearsal->device;
   DeviceState& state = state_of(device);
   const std::scoped_lock lock(state.mutex);
   if (!state.info) state.info = query(device);
@@ -85,6 +87,7 @@ const DeviceInfo& device_info(int device) {
 }
 
 DeviceScope::DeviceScope(int device) {
+  if (Rehearsal::current() != nullptr) throw Rehearsal::Ended{};
   const Driver& cuda = driver();
   cu::Handle wanted = primary_context(device);
   cu::Handle current = nullptr;

@@ -7,6 +7,7 @@
 #include "gpu/driver.hpp"
 #include "gpu/kernel_cache.hpp"
 #include "gpu/once_map.hpp"
+#include "gpu/rehearsal.hpp"
 
 namespace foveate::gpu {
 namespace {
@@ -42,6 +43,10 @@ auto& functions() {
 }  // namespace
 
 Kernel load_kernel(int device, const KernelSpec& spec, int threads, int shared_bytes) {
+  if (Rehearsal* rehearsal = Rehearsal::current()) {
+    rehearsal->kernels.insert(spec);
+    return {nullptr, threads, shared_bytes};
+  }
   const auto load = [&] { return load_function(device, spec, shared_bytes); };
   return {functions().get({device, shared_bytes, spec}, load), threads, shared_bytes};
 }
@@ -51,6 +56,7 @@ void load_kernels(int device, const std::vector<KernelRequest>& requests) {
   const KernelSpec* first = nullptr;
   std::vector<std::future<void>> others;
   for (const KernelRequest& request : requests) {
+    if (Rehearsal::current() != nullptr) break;
     if (functions().holds({device, request.shared_bytes, request.spec})) continue;
     if (first == nullptr) {
       first = &request.spec;
