@@ -36,4 +36,5 @@ target_sources(foveate_host PRIVATE
   sha256.cpp
   shared_library.cpp
   tensor_map.cpp
+  variant.cpp
   ${embedded})

@@ -9,6 +9,7 @@
 #include "gpu/hopper/squares.hpp"
 #include "gpu/hopper/tiles.hpp"
 #include "gpu/mask_summarizer.hpp"
+#include "gpu/row_statistics.hpp"
 
 namespace foveate::hopper {
 namespace {
@@ -38,8 +39,7 @@ class BackwardPlan final : public Plan {
       : problem_(problem),
         queries_(problem, device, query_gradient_config(problem), Side::kQuery, workspace_),
         keys_(problem, device, key_gradient_config(problem), Side::kKey, workspace_),
-        shift_offset_(workspace_.reserve(statistic_bytes())),
-        delta_offset_(workspace_.reserve(statistic_bytes())) {
+        statistics_(problem, workspace_) {
     std::vector requests{request_for(queries_.config, queries_.kernel),
                          request_for(keys_.config, keys_.kernel)};
     if (problem.has(kMask)) {
@@ -90,19 +90,6 @@ class BackwardPlan final : public Plan {
  private:
   using enum Operand;
 
-  std::size_t statistic_bytes() const {
-    return sizeof(float) * problem_.batch_entries() * problem_.heads * problem_.rows_q;
-  }
-
-  RowStatistics statistics(void* workspace) const {
-    const auto plane = [&](std::size_t offset) {
-      const i64 rows = problem_.rows_q;
-      return Strided<float>{gpu::WorkspaceLayout::at<float>(workspace, offset),
-                            rows * problem_.heads, rows, 1};
-    };
-    return {plane(shift_offset_), plane(delta_offset_)};
-  }
-
   QueryGradientParams bind_queries(const Operands& operands, const rules::MaskSummary& mask) const {
     const int queries = queries_.config.rows();
     return {.common = queries_.common(operands, mask, queries),
@@ -114,7 +101,7 @@ class BackwardPlan final : public Plan {
             .lse = operands.direct<const float>(kLse),
             .dlse = operands.direct<const float>(kDlse),
             .dq = operands.direct<u16>(kDq),
-            .statistics = statistics(operands.buffers.workspace)};
+            .statistics = statistics_.bind(operands.buffers.workspace)};
   }
 
   KeyGradientParams bind_keys(const Operands& operands, const rules::MaskSummary& mask) const {
@@ -124,15 +111,14 @@ class BackwardPlan final : public Plan {
             .dout = operands.map(kDout, queries),
             .dk = operands.direct<u16>(kDk),
             .dv = operands.direct<u16>(kDv),
-            .statistics = statistics(operands.buffers.workspace)};
+            .statistics = statistics_.bind(operands.buffers.workspace)};
   }
 
   Problem problem_;
   gpu::WorkspaceLayout workspace_;
   Stage<QueryGradientConfig> queries_;
   Stage<KeyGradientConfig> keys_;
-  std::size_t shift_offset_;
-  std::size_t delta_offset_;
+  gpu::PlannedStatistics statistics_;
   std::optional<gpu::MaskSummarizer> summarizer_;
   gpu::Kernel prepare_;
   std::optional<Squares> bias_;

@@ -1,5 +1,4 @@
 // Launches kernels/hopper/forward.cuh, with whatever must come before and after it.
-#include <algorithm>
 #include <optional>
 #include <vector>
 
@@ -9,56 +8,13 @@
 #include "gpu/hopper/squares.hpp"
 #include "gpu/hopper/tiles.hpp"
 #include "gpu/mask_summarizer.hpp"
+#include "gpu/split_merge.hpp"
 
 namespace foveate::hopper {
 namespace {
 
+using gpu::in_bytes;
 using gpu::WorkspaceLayout;
-
-// The workspace and the launch that join the parts of split tiles.
-class SplitMerge {
- public:
-  SplitMerge(const Problem& problem, const gpu::DeviceInfo& device, const ForwardConfig& config,
-             const gpu::PlannedSchedule& schedule, WorkspaceLayout& workspace)
-      : pack_(schedule.pack()),
-        value_dim_(problem.value_dim),
-        rows_(std::min(config.rows(), problem.rows_q * pack_)),
-        columns_(padded(config.v_tile_dim())),
-        blocks_(std::min(schedule.most_slots(), 2 * device.multiprocessors)) {
-    const std::size_t slots = schedule.most_slots();
-    count_ = workspace.reserve(sizeof(int));
-    items_ = workspace.reserve(slots * sizeof(schedule::WorkItem));
-    masses_ = workspace.reserve(slots * rows_ * sizeof(rules::Mass));
-    values_ = workspace.reserve(slots * rows_ * columns_ * sizeof(float));
-  }
-
-  gpu::KernelRequest request(Element element) {
-    return gpu::small_kernel_request("merge_splits", kTarget, kernel_, element_preamble(element));
-  }
-
-  kernels::Partials partials(void* workspace) const {
-    return {WorkspaceLayout::at<int>(workspace, count_),
-            WorkspaceLayout::at<schedule::WorkItem>(workspace, items_),
-            WorkspaceLayout::at<rules::Mass>(workspace, masses_),
-            WorkspaceLayout::at<float>(workspace, values_),
-            rows_,
-            columns_};
-  }
-
-  void launch(const ForwardParams& forward, gpu::Launches& launches) const {
-    const kernels::MergeSplitsParams params{forward.partials, forward.results, pack_, value_dim_};
-    launches.add(kernel_, blocks_, &params);
-  }
-
- private:
-  int pack_;
-  int value_dim_;
-  int rows_;
-  int columns_;
-  unsigned blocks_;
-  std::size_t count_, items_, masses_, values_;
-  gpu::Kernel kernel_;
-};
 
 class ForwardPlan final : public Plan {
  public:
@@ -79,8 +35,8 @@ class ForwardPlan final : public Plan {
     if (schedule_.needs_table())
       requests.push_back(gpu::small_kernel_request("prepare", kTarget, prepare_));
     if (schedule_.most_slots() > 0) {
-      merge_.emplace(problem, device, config_, schedule_, workspace_);
-      requests.push_back(merge_->request(config_.variant.element));
+      merge_.emplace(problem, device, config_.rows(), config_.v_tile_dim(), schedule_, workspace_);
+      requests.push_back(merge_->request(kTarget, config_.variant.element));
     }
     if (problem.has(kWeights)) requests.push_back(weights_.emplace(problem, device).request());
     gpu::load_kernels(problem.device_index, requests);
@@ -155,7 +111,7 @@ class ForwardPlan final : public Plan {
   std::optional<gpu::MaskSummarizer> summarizer_;
   gpu::Kernel prepare_;
   gpu::Kernel kernel_;
-  std::optional<SplitMerge> merge_;
+  std::optional<gpu::SplitMerge> merge_;
   std::optional<Squares> weights_;
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/problem.hpp"
+#include "gpu/matrices.hpp"
 #include "kernels/hopper/config.hpp"
 #include "kernels/hopper/params.hpp"
 
@@ -16,14 +17,6 @@ bool boxable_bias(const Problem& problem);
 void check_strides(const Problem& problem);
 void check_alignment(const Problem& problem, const Buffers& buffers, const Variant& variant);
 
-// Null for an absent operand.
-template <class T>
-Strided<T> strided(const Layout& layout, void* data) {
-  return {static_cast<T*>(data), layout.batch, layout.head, layout.row};
-}
-
-Strided<const char> in_bytes(const Layout& layout, const void* data);
-
 // The operands of one run.
 struct Operands {
   const Problem& problem;
@@ -37,7 +30,7 @@ struct Operands {
 
   template <class T>
   Strided<T> direct(Operand operand) const {
-    return strided<T>(problem.layouts[operand], buffers.data[operand]);
+    return gpu::strided<T>(problem.layouts[operand], buffers.data[operand]);
   }
 
   rules::Plane plane(Operand operand) const { return plane_of(problem, buffers, operand); }

@@ -13,7 +13,4 @@ gpu::KernelSpec spec_of(const QueryGradientConfig& config);
 gpu::KernelSpec spec_of(const KeyGradientConfig& config);
 gpu::KernelSpec spec_of(const SquaresConfig& config);
 
-// Defines kElement, for a small kernel that needs nothing else.
-std::string element_preamble(Element element);
-
 }  // namespace foveate::hopper

@@ -6,35 +6,14 @@
 #include "gpu/hopper/operands.hpp"
 #include "gpu/hopper/tune.hpp"
 #include "gpu/planned_schedule.hpp"
+#include "gpu/variant.hpp"
 
 namespace foveate::hopper {
 namespace {
 
-using kernels::Folded;
-
-Folded folded_of(const Problem& problem) {
-  if (problem.has(Operand::kAlibiSlopes) || problem.has(Operand::kBias)) return Folded::kNothing;
-  if (problem.scores.softcap > 0) {
-    return rules::Scores{problem.scores.softcap}.foldable() ? Folded::kSoftcap : Folded::kNothing;
-  }
-  return problem.scores.foldable() && !problem.fp8_cache() ? Folded::kScale : Folded::kNothing;
-}
-
 // `best` is how the kernel would rather read a mask and a bias.
 Variant variant_of(const Problem& problem, Access best) {
-  const bool bias = problem.has(Operand::kBias);
-  const Access bias_access = boxable_bias(problem) ? best : Access::kDirect;
-  return {.element = problem.dtype == FOVEATE_FLOAT16 ? Element::kFloat16 : Element::kBFloat16,
-          .head_dim = problem.head_dim,
-          .value_dim = problem.value_dim,
-          .folded = folded_of(problem),
-          .softcap = problem.scores.softcap > 0,
-          .alibi = problem.has(Operand::kAlibiSlopes),
-          .dropout = problem.dropped_steps > 0,
-          .bias = bias ? bias_access : Access::kNone,
-          .bias_fp32 = problem.layouts[Operand::kBias].dtype == FOVEATE_FLOAT32,
-          .mask = problem.has(Operand::kMask) ? best : Access::kNone,
-          .fp8 = problem.fp8_cache()};
+  return gpu::variant_of(problem, boxable_bias(problem) ? best : Access::kDirect, best);
 }
 
 int widest(const Variant& variant) { return std::max(variant.head_dim, variant.value_dim); }

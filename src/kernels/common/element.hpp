@@ -1,8 +1,8 @@
-// The 16-bit types that tensor cores multiply.
+// The types of q. Tensor cores multiply the 16-bit ones.
 #pragma once
 
 namespace foveate {
 
-enum class Element : int { kFloat16, kBFloat16 };
+enum class Element : int { kFloat16, kBFloat16, kFloat32 };
 
 }  // namespace foveate

@@ -8,6 +8,7 @@
 #include "gpu/hopper/tiles.hpp"
 #include "gpu/planned_schedule.hpp"
 #include "gpu/support.hpp"
+#include "gpu/variant.hpp"
 
 namespace foveate::hopper {
 namespace {
@@ -156,7 +157,7 @@ TEST_F(SmallKernels, CompileCleanly) {
   expect_clean(gpu::small_kernel_request("prepare", kTarget, unused).spec, true);
   expect_clean(gpu::small_kernel_request("sink_gradient", kTarget, unused).spec, true);
   expect_clean(gpu::small_kernel_request("merge_splits", kTarget, unused,
-                                         element_preamble(Element::kFloat16))
+                                         gpu::element_preamble(Element::kFloat16))
                    .spec,
                true);
 }
