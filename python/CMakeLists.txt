@@ -15,6 +15,7 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   binding/module.cpp binding/operands.cpp binding/tensors.cpp)
 target_link_libraries(_native PRIVATE foveate)
+add_dependencies(_native foveate_kernels)  # the component `python` installs both
 target_compile_options(_native PRIVATE -Wall -Wextra)
 set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN")
 

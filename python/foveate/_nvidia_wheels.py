@@ -7,11 +7,14 @@ from pathlib import Path
 from foveate import _native
 
 
-def register_library_folders() -> None:
-    """Tells the library about each `nvidia/*/lib` folder. Loads nothing from them."""
+def library_folders() -> list[Path]:
+    """Each `nvidia/*/lib` folder."""
     package = importlib.util.find_spec("nvidia")
-    if package is None:
-        return
-    for root in package.submodule_search_locations or ():
-        for folder in sorted(Path(root).glob("*/lib")):
-            _native.add_library_folder(os.fsencode(folder))
+    roots = (package and package.submodule_search_locations) or ()
+    return [folder for root in roots for folder in sorted(Path(root).glob("*/lib"))]
+
+
+def register_library_folders() -> None:
+    """Tells the library about them. Loads nothing from them."""
+    for folder in library_folders():
+        _native.add_library_folder(os.fsencode(folder))

@@ -1,5 +1,6 @@
 #include "core/checked_plan.hpp"
 
+#include "aot/edition.hpp"
 #include "core/environment.hpp"
 #include "core/error.hpp"
 #include "core/operands.hpp"
@@ -7,10 +8,21 @@
 #include "core/validate.hpp"
 
 namespace foveate {
+namespace {
+
+std::unique_ptr<Plan> plan_if_offered(const Problem& problem, Backends backends) {
+  std::unique_ptr<Plan> plan;
+  aot::serve(
+      {problem.device_type, problem.device_index}, [&] { return aot::variant_of(problem); },
+      [&] { plan = make_plan(problem, backends); });
+  return plan;
+}
+
+}  // namespace
 
 CheckedPlan::CheckedPlan(const Description& description, Backends backends)
     : description_(description),
-      plan_(make_plan(validate(description), backends)),
+      plan_(plan_if_offered(validate(description), backends)),
       workspace_bytes_(plan_->workspace_bytes()),
       summary_(plan_->summary()) {
   description.present.for_each([&](Operand operand) {

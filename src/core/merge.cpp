@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "aot/edition.hpp"
 #include "core/pointers.hpp"
 #include "core/shapes.hpp"
 #include "core/validate.hpp"
@@ -135,11 +136,14 @@ void merge(const foveate_merge_problem* problem, void* stream) {
   check_stream(problem->device_type, stream);
   check_presence(*problem);
   const Merge job = read_merge(*problem);
-  if (problem->device_type == FOVEATE_DEVICE_CPU) {
-    cpu::merge(job, problem->threads);
-  } else {
-    gpu::merge(job, problem->device_index, stream);
-  }
+  const auto variant = [] { return aot::Variant{"merge"}; };
+  aot::serve({problem->device_type, problem->device_index}, variant, [&] {
+    if (problem->device_type == FOVEATE_DEVICE_CPU) {
+      cpu::merge(job, problem->threads);
+    } else {
+      gpu::merge(job, problem->device_index, stream);
+    }
+  });
 }
 
 }  // namespace foveate

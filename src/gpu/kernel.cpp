@@ -2,6 +2,7 @@
 #include <future>
 #include <tuple>
 
+#include "aot/edition.hpp"
 #include "core/error.hpp"
 #include "gpu/device.hpp"
 #include "gpu/driver.hpp"
@@ -41,6 +42,11 @@ auto& functions() {
 }
 
 }  // namespace
+
+const std::vector<char>& kernel_image(const KernelSpec& spec) {
+  static auto* const images = new OnceMap<KernelSpec, std::vector<char>>;
+  return images->get(spec, [&] { return aot::fetch_kernel(spec); });
+}
 
 Kernel load_kernel(int device, const KernelSpec& spec, int threads, int shared_bytes) {
   if (Rehearsal* rehearsal = Rehearsal::current()) {

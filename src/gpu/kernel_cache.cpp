@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "core/environment.hpp"
-#include "gpu/once_map.hpp"
 
 namespace foveate::gpu {
 
@@ -25,11 +24,6 @@ std::vector<char> load_or_compile(const KernelSpec& spec, const DiskCache& cache
            ")");
   cache.store(key, compiled.image);
   return std::move(compiled.image);
-}
-
-const std::vector<char>& kernel_image(const KernelSpec& spec) {
-  static auto* const images = new OnceMap<KernelSpec, std::vector<char>>;
-  return images->get(spec, [&] { return load_or_compile(spec, DiskCache(cache_folder())); });
 }
 
 }  // namespace foveate::gpu

@@ -11,7 +11,7 @@ namespace foveate::gpu {
 // From the disk cache, else compiled and stored there.
 std::vector<char> load_or_compile(const KernelSpec& spec, const DiskCache& cache);
 
-// The same, from the user's cache, once a process however many threads and devices ask.
+// From wherever this library has its kernels, once a process however many threads and devices ask.
 const std::vector<char>& kernel_image(const KernelSpec& spec);
 
 }  // namespace foveate::gpu

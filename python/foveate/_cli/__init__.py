@@ -3,15 +3,16 @@
 import argparse
 from collections.abc import Sequence
 
-from foveate._cli import bench, info
+from foveate._cli import bench, build, cache, info, record
 from foveate._cli.errors import UsageError
 
-_COMMANDS = {"info": info, "bench": bench}
+_COMMANDS = {"info": info, "bench": bench, "build": build, "record": record, "cache": cache}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
-        prog="foveate", description="Inspect and measure Foveate on this machine."
+        prog="foveate",
+        description="Inspect and measure Foveate, and build its kernels ahead of time.",
     )
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, command in _COMMANDS.items():

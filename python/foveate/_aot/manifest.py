@@ -1,0 +1,235 @@
+"""Reads and checks a manifest. docs/ahead-of-time.md describes the format."""
+
+import dataclasses
+import difflib
+import itertools
+import json
+import math
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+from foveate._aot import namespaces
+from foveate._aot.errors import ManifestError
+from foveate._aot.tool import Key, release
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+FORMAT = 1
+MOST_VARIANTS = 1000
+MERGE = "merge"  # the one module without variants
+
+_LARGEST_DIM = 65536
+_DTYPES = ("fp16", "bf16", "fp32")
+_LONG_DTYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32"}
+_TOP_KEYS = ("format", "namespace", "architectures", "modules", "variants")
+
+Value = str | int
+_Item = TypeVar("_Item")
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """One [[variants]] table."""
+
+    place: str
+    architectures: tuple[str, ...]
+    modules: tuple[str, ...]
+    values: Mapping[str, tuple[Value, ...]]
+
+    def size(self) -> int:
+        return math.prod(map(len, self.values.values()))
+
+    def variants(self) -> Iterator[str]:
+        """Each combination with each module, in the form of src/aot/variant.hpp's text()."""
+        for module in self.modules:
+            keys = [key for key in release().keys.values() if module in key.modules]
+            lists = {key.name: (False, True) for key in keys if key.kind == "either"}
+            listed = {key.name: self.values[key.name] for key in keys if key.name in self.values}
+            matrix = lists | listed
+            for combination in itertools.product(*matrix.values()):
+                yield _text(module, dict(zip(matrix, combination, strict=True)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    namespace: str
+    architectures: tuple[str, ...]
+    tables: tuple[Table, ...]
+
+
+def read(path: Path, architectures: Sequence[str] = ()) -> Manifest:
+    """`architectures`, from the command line, replace the manifest's own."""
+    top = _Section(str(path), _parse(path))
+    number = top.given.get("format", FORMAT)
+    if type(number) is not int or number != FORMAT:
+        upgrade = ". Upgrade Foveate" if type(number) is int and number > FORMAT else ""
+        top.fail("format", f"is {_shown(number)}, but this release reads format {FORMAT}{upgrade}")
+    top.allow_only(_TOP_KEYS)
+
+    namespace = top.required("namespace", 'as in namespace = "mine"')
+    if flaw := namespaces.flaw_in(namespace):
+        top.fail("namespace", f"{_shown(namespace)} {flaw}")
+    listed = top.names("architectures", release().architectures)
+    chosen = listed
+    if architectures:
+        option = _Section("the command line", {"--arch": list(architectures)})
+        chosen = option.names("--arch", release().architectures)
+    modules = top.names("modules", release().modules)
+
+    tables = [_table(section, listed, chosen, modules) for section in _variant_sections(top)]
+    _check_size(top, tables)
+    if MERGE in modules:
+        tables.append(Table(top.place, chosen, (MERGE,), {}))
+    for key, names in (("modules", modules), ("architectures", chosen)):
+        for name in names:
+            if not any(name in getattr(table, key) for table in tables):
+                top.fail(key, f'"{name}" is asked for, but no [[variants]] table applies to it')
+    return Manifest(namespace, chosen, tuple(tables))
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise ManifestError(f"{path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ManifestError(f"{path}: line {line} isn't UTF-8; save the file as UTF-8") from error
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise ManifestError(f"{path}: not valid TOML: {error}") from error
+
+
+@dataclasses.dataclass(frozen=True)
+class _Section:
+    """A TOML table, and where it is."""
+
+    place: str
+    given: Mapping[str, Any]
+
+    def fail(self, key: str, problem: str) -> NoReturn:
+        raise ManifestError(f"{self.place}: {key}: {problem}")
+
+    def allow_only(self, keys: Collection[str]) -> None:
+        for key in self.given:
+            if key not in keys:
+                self.fail(key, f"unknown key{_choices(key, keys)}")
+
+    def required(self, key: str, hint: str) -> Any:
+        if key not in self.given:
+            self.fail(key, f"missing; give it {hint}")
+        return self.given[key]
+
+    def items(self, key: str, hint: str, convert: Callable[[Any], _Item]) -> tuple[_Item, ...]:
+        """A list, or a lone value in its place, without repeats."""
+        given = self.required(key, hint)
+        if given == []:
+            self.fail(key, f"the list is empty; give it {hint}")
+        return tuple(dict.fromkeys(map(convert, given if isinstance(given, list) else [given])))
+
+    def names(
+        self, key: str, choices: Collection[str], aliases: Mapping[str, str] | None = None
+    ) -> tuple[str, ...]:
+        def convert(given: object) -> str:
+            name = given.lower() if isinstance(given, str) else ""
+            name = (aliases or {}).get(name, name)
+            if name not in choices:
+                self.fail(key, f"this release has no {_shown(given)}{_choices(name, choices)}")
+            return name
+
+        return self.items(key, f"one or more of {', '.join(choices)}", convert)
+
+    def values(self, key: Key) -> tuple[Value, ...]:
+        if key.kind == "dtype":
+            return self.names(key.name, _DTYPES, _LONG_DTYPES)
+        sized = key.kind == "size"
+        hint = f"whole numbers from 1 to {_LARGEST_DIM}" if sized else "true, false or both"
+
+        def convert(given: Any) -> Value:
+            if type(given) is not (int if sized else bool) or (
+                sized and not 1 <= given <= _LARGEST_DIM
+            ):
+                self.fail(key.name, f"{_shown(given)} isn't valid; give it {hint}, without quotes")
+            return given  # type: ignore[no-any-return]
+
+        return self.items(key.name, hint, convert)
+
+
+def _variant_sections(top: _Section) -> list[_Section]:
+    given = top.given.get("variants", [])
+    if isinstance(given, dict):
+        given = [given]
+    if not isinstance(given, list) or not all(isinstance(table, dict) for table in given):
+        top.fail("variants", "must be tables, each under a line [[variants]]")
+    return [
+        _Section(f"{top.place}: [[variants]] table {number}", table)
+        for number, table in enumerate(given, 1)
+    ]
+
+
+def _table(
+    section: _Section, listed: tuple[str, ...], chosen: tuple[str, ...], modules: tuple[str, ...]
+) -> Table:
+    keys = release().keys
+    section.allow_only([*keys, "modules", "architectures"])
+    if "modules" in section.given:
+        modules = section.names("modules", release().modules)
+    if "architectures" in section.given:
+        own = section.names("architectures", release().architectures)
+        for name in own:
+            if name not in listed:
+                section.fail("architectures", f'"{name}" isn\'t among those at the top of the file')
+        chosen = tuple(name for name in chosen if name in own)
+
+    required = () if modules == (MERGE,) else ("dtype", "head_dim")
+    values = {
+        name: section.values(key)
+        for name, key in keys.items()
+        if name in section.given or name in required
+    }
+    for name, listed_values in values.items():
+        key = keys[name]
+        if key.kind == "flag" and True not in listed_values:
+            continue
+        if key.modules.isdisjoint(modules):
+            section.fail(
+                name, f"has no effect without the module {' or '.join(sorted(key.modules))}"
+            )
+        if key.needs and True not in values.get(key.needs, ()):
+            section.fail(name, f"has no effect without {key.needs} = [true]")
+    return Table(section.place, chosen, modules, values)
+
+
+def _check_size(top: _Section, tables: Sequence[Table]) -> None:
+    size = sum(table.size() for table in tables)
+    if size > MOST_VARIANTS:
+        top.fail(
+            "variants",
+            f"the lists multiply to {size} variants, and the limit is {MOST_VARIANTS}. Shorten "
+            "them, or use several tables that list only the combinations you need",
+        )
+
+
+def _text(module: str, values: dict[str, Value]) -> str:
+    if "head_dim" in values:
+        values.setdefault("value_dim", values["head_dim"])
+    for key in release().keys.values():
+        if key.needs and not values.get(key.needs):
+            values.pop(key.name, None)
+    if values.get("dtype") == "fp32":  # where every bias is in the inputs' dtype
+        values.pop("fp32_bias", None)
+    return " ".join([module, *(f"{name}={str(value).lower()}" for name, value in values.items())])
+
+
+def _shown(value: object) -> str:
+    return json.dumps(value, default=str, ensure_ascii=False)
+
+
+def _choices(given: str, choices: Collection[str]) -> str:
+    near = difflib.get_close_matches(given.lower(), choices, n=1)
+    guess = f" (did you mean {near[0]}?)" if near else ""
+    return f"{guess}. The choices are {', '.join(choices)}"

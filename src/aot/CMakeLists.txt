@@ -1,0 +1,22 @@
+target_sources(foveate_host PRIVATE bundle.cpp full_edition.cpp survey.cpp variant.cpp)
+if(NOT FOVEATE_PYTHON)
+  return()
+endif()
+
+# What the wheel carries for `foveate build`: a program that lists and compiles kernels, and the
+# parts from which the user's compiler links a library.
+add_executable(foveate_kernels tool.cpp)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+list(GET OpenMP_CXX_LIB_NAMES 0 openmp)
+target_compile_definitions(foveate_kernels PRIVATE FOVEATE_OPENMP_LIBRARY="${openmp}")
+add_library(foveate_overrides OBJECT embedded_edition.cpp without_cpu.cpp)
+foreach(target IN ITEMS foveate_kernels foveate_overrides)
+  target_link_libraries(${target} PRIVATE foveate_host)
+  target_compile_options(${target} PRIVATE -Wall -Wextra)
+endforeach()
+add_dependencies(foveate_kernels foveate_overrides)
+
+set(kit DESTINATION foveate/_kit COMPONENT python)
+install(TARGETS foveate_kernels foveate_host RUNTIME ${kit} ARCHIVE ${kit})
+install(FILES $<TARGET_OBJECTS:foveate_overrides> ${kit})
+install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/foveate/ ${kit})

@@ -1,0 +1,71 @@
+#include "aot/bundle.hpp"
+
+#include <utility>
+
+#include "core/error.hpp"
+#include "gpu/sha256.hpp"
+
+namespace foveate::aot {
+namespace {
+
+constexpr std::string_view kSignature = "foveate-bundle ";
+constexpr int kFormat = 1;
+
+// Takes one line off the front of `bytes`, and reads all the fields from it.
+template <class... Fields>
+bool read_line(std::string_view& bytes, Fields&... fields) {
+  const std::size_t end = bytes.find('\n');
+  if (end == std::string_view::npos) return false;
+  std::istringstream line(std::string(bytes.substr(0, end)));
+  bytes.remove_prefix(end + 1);
+  return static_cast<bool>((line >> ... >> fields));
+}
+
+}  // namespace
+
+std::string bundle_key(const gpu::KernelSpec& spec) {
+  return gpu::sha256(concat(spec.entry, '\0', spec.target, '\0', spec.source));
+}
+
+Bundle::Bundle(std::string name, std::string_view bytes) : name_(std::move(name)) {
+  std::string label;
+  int format = 0;
+  if (!bytes.starts_with(kSignature) || !read_line(bytes, label, format)) {
+    fail(FOVEATE_UNAVAILABLE, name_, " isn't a kernel bundle; `foveate build --bundle` makes one");
+  }
+  if (format != kFormat) {
+    fail(FOVEATE_UNAVAILABLE, name_, " has format ", format, ", but this release reads format ",
+         kFormat, ". Build it again with this release");
+  }
+  std::size_t count = 0;
+  if (!read_line(bytes, label, sources_) || !read_line(bytes, label, count)) fail_as_damaged();
+
+  std::vector<std::pair<Entry*, std::size_t>> sizes;
+  for (std::size_t i = 0; i < count; ++i) {
+    std::string key;
+    std::size_t size = 0;
+    std::string checksum;
+    if (!read_line(bytes, key, size, checksum)) fail_as_damaged();
+    sizes.emplace_back(&(entries_[key] = {{}, checksum}), size);
+  }
+  for (const auto& [entry, size] : sizes) {
+    if (size > bytes.size()) fail_as_damaged();
+    entry->image = bytes.substr(0, size);
+    bytes.remove_prefix(size);
+  }
+  if (!bytes.empty()) fail_as_damaged();
+}
+
+std::optional<std::vector<char>> Bundle::find(const gpu::KernelSpec& spec) const {
+  const auto found = entries_.find(bundle_key(spec));
+  if (found == entries_.end()) return std::nullopt;
+  const auto& [image, checksum] = found->second;
+  if (gpu::sha256(image) != checksum) fail_as_damaged();
+  return std::vector<char>(image.begin(), image.end());
+}
+
+void Bundle::fail_as_damaged() const {
+  fail(FOVEATE_UNAVAILABLE, name_, " is damaged or cut short. Copy or build it again");
+}
+
+}  // namespace foveate::aot

@@ -1,0 +1,105 @@
+// The program through which `foveate build` reaches the planner and the compiler. It is private to
+// the Python package, whose _aot/tool.py is its only caller.
+//
+//   describe                        prints JSON: what a manifest may hold, and how to link
+//   survey ARCHITECTURE VARIANT...  prints JSON: the kernels of each variant, or why it has none
+//   compile ENTRY TARGET SOURCE [NVRTC_FOLDER...]
+//                                   prints "cached" or "compiled" on a line, then the image
+//   compiler [NVRTC_FOLDER...]      prints NVRTC's version
+#include <array>
+#include <cstdio>
+#include <span>
+
+#include "aot/bundle.hpp"
+#include "aot/survey.hpp"
+#include "core/error.hpp"
+#include "core/json.hpp"
+#include "gpu/disk_cache.hpp"
+#include "gpu/embedded_headers.hpp"
+#include "gpu/nvrtc.hpp"
+#include "gpu/nvrtc_search.hpp"
+
+namespace foveate::aot {
+namespace {
+
+using Arguments = std::span<char* const>;
+
+template <class Items, class Spell>
+std::string array_of(const Items& items, const Spell& spell) {
+  std::vector<std::string> values;
+  values.reserve(std::size(items));
+  for (const auto& item : items) values.push_back(spell(item));
+  return json::array(values);
+}
+
+std::string describe() {
+  const auto spell_key = [](const Key& key) {
+    constexpr std::array kKinds{"dtype", "size", "flag", "either"};
+    return json::object({{"name", json::string(key.name)},
+                         {"kind", json::string(kKinds.at(static_cast<std::size_t>(key.kind)))},
+                         {"modules", json::string(key.modules)},
+                         {"needs", json::string(key.needs)}});
+  };
+  const auto spell_gpu = [](const Architecture& gpu) { return json::string(gpu.name); };
+  return json::object({{"sources", json::string(gpu::embedded_headers_hash())},
+                       {"gpus", array_of(gpu_architectures(), spell_gpu)},
+                       {"modules", array_of(modules(), json::string)},
+                       {"keys", array_of(keys(), spell_key)},
+                       {"openmp", json::string(FOVEATE_OPENMP_LIBRARY)}});
+}
+
+std::string survey(const char* architecture, Arguments variants) {
+  const auto spell_kernel = [](const gpu::KernelSpec& spec) {
+    return json::object({{"key", json::string(bundle_key(spec))},
+                         {"entry", json::string(spec.entry)},
+                         {"target", json::string(spec.target)},
+                         {"source", json::string(spec.source)}});
+  };
+  return array_of(variants, [&](const char* text) {
+    try {
+      const Variant variant = parse_variant(text);
+      return json::object({{"text", json::string(variant.text())},
+                           {"kernels", array_of(kernels_of(variant, architecture), spell_kernel)}});
+    } catch (const Failure& failure) {
+      return json::object({{"error", json::string(failure.what())}});
+    }
+  });
+}
+
+std::string compile(const gpu::KernelSpec& spec) {
+  const gpu::DiskCache cache(gpu::cache_folder());
+  const std::string key = gpu::compilation_key(spec);
+  if (const auto image = cache.load(key)) {
+    return std::string("cached\n").append(image->data(), image->size());
+  }
+  const std::vector<char> image = gpu::compile(spec).image;
+  cache.store(key, image);
+  return std::string("compiled\n").append(image.data(), image.size());
+}
+
+std::string answer(Arguments arguments) {
+  const auto is = [&](std::string_view command, std::size_t fewest) {
+    return arguments.size() >= fewest && arguments[0] == command;
+  };
+  if (is("describe", 1)) return describe();
+  if (is("survey", 2)) return survey(arguments[1], arguments.subspan(2));
+  const bool compiles = is("compile", 4);
+  if (!compiles && !is("compiler", 1)) fail(FOVEATE_INVALID_ARGUMENT, "use `foveate build`");
+  for (const char* folder : arguments.subspan(compiles ? 4 : 1)) gpu::add_library_folder(folder);
+  if (!compiles) return gpu::nvrtc().version.text();
+  return compile({.entry = arguments[1], .source = arguments[3], .target = arguments[2]});
+}
+
+}  // namespace
+}  // namespace foveate::aot
+
+int main(int count, char** arguments) {
+  try {
+    const std::string text = foveate::aot::answer({arguments + 1, arguments + count});
+    const bool written = std::fwrite(text.data(), 1, text.size(), stdout) == text.size();
+    return written && std::fflush(stdout) == 0 ? 0 : 1;
+  } catch (const std::exception& error) {
+    static_cast<void>(std::fputs(error.what(), stderr));
+    return 1;
+  }
+}

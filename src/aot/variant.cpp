@@ -1,0 +1,138 @@
+#include "aot/variant.hpp"
+
+#include <algorithm>
+#include <array>
+#include <vector>
+
+#include "core/error.hpp"
+#include "gpu/device.hpp"
+
+namespace foveate::aot {
+namespace {
+
+using enum Operand;
+using P = const Problem&;
+
+template <Operand kOperand>
+int has(P problem) {
+  return problem.has(kOperand);
+}
+
+int has_window(P problem) {
+  const rules::Band& band = problem.band;
+  return band.left != rules::Band::kUnbounded || band.chunk != 0 ||
+         (band.right != 0 && band.right != rules::Band::kUnbounded);
+}
+
+int has_unusual_scale(P problem) {
+  const float softcap = problem.scores.softcap;
+  return !problem.scores.foldable() || (softcap > 0 && !rules::Scores{softcap}.foldable());
+}
+
+int has_fp32_bias(P problem) {
+  return problem.has(kBias) && problem.layouts[kBias].dtype != problem.dtype;
+}
+
+constexpr std::array kModules{"forward", "backward", "cache", "merge"};
+constexpr std::string_view kAll = "forward backward cache";
+
+constexpr auto kKeys = std::to_array<Key>({
+    {"dtype", Kind::kDtype, kAll, [](P p) -> int { return p.dtype; }},
+    {"head_dim", Kind::kSize, kAll, [](P p) { return p.head_dim; }},
+    {"value_dim", Kind::kSize, kAll, [](P p) { return p.value_dim; }},
+    {"causal", Kind::kEither, kAll, [](P p) -> int { return p.band.right == 0; }},
+    {"window", Kind::kEither, kAll, has_window},
+    {"packed", Kind::kEither, kAll, has<kCuSeqlensQ>},
+    {"softcap", Kind::kFlag, kAll, [](P p) -> int { return p.scores.softcap > 0; }},
+    {"alibi", Kind::kFlag, kAll, has<kAlibiSlopes>},
+    {"sinks", Kind::kFlag, kAll, has<kSinks>},
+    {"mask", Kind::kFlag, kAll, has<kMask>},
+    {"bias", Kind::kFlag, kAll, has<kBias>},
+    {"fp32_bias", Kind::kFlag, kAll, has_fp32_bias, "bias"},
+    {"bias_gradient", Kind::kFlag, "backward", has<kDbias>, "bias"},
+    {"dropout", Kind::kFlag, "forward backward", [](P p) -> int { return p.dropped_steps != 0; }},
+    {"weights", Kind::kFlag, "forward", has<kWeights>},
+    {"unusual_scale", Kind::kFlag, kAll, has_unusual_scale},
+    {"paged", Kind::kFlag, "cache", has<kPageTable>},
+    {"fp8", Kind::kFlag, "cache", [](P p) -> int { return p.fp8_cache(); }},
+    {"values_in_keys", Kind::kFlag, "cache", [](P p) -> int { return !p.has(kV); }},
+});
+
+constexpr std::array<std::string_view, 4> kDtypes{"", "fp32", "fp16", "bf16"};
+static_assert(FOVEATE_FLOAT32 == 1 && FOVEATE_FLOAT16 == 2 && FOVEATE_BFLOAT16 == 3);
+
+std::string spell(const Key& key, int value, const char* quote) {
+  if (key.kind == Kind::kDtype) return concat(quote, kDtypes.at(value), quote);
+  if (key.kind == Kind::kSize) return std::to_string(value);
+  return value != 0 ? "true" : "false";
+}
+
+int read(const Key& key, const std::string& text) {
+  if (key.kind == Kind::kSize) return std::stoi(text);
+  if (key.kind != Kind::kDtype) return text == "true";
+  return static_cast<int>(std::ranges::find(kDtypes, text) - kDtypes.begin());
+}
+
+// The keys that a variant must spell out.
+std::vector<Key> stated(const Variant& variant) {
+  std::vector<Key> result;
+  for (const Key& key : kKeys) {
+    const bool implied = key.kind == Kind::kFlag && variant[key.name] == 0;
+    if (!implied && variant.values.contains(key.name)) result.push_back(key);
+  }
+  return result;
+}
+
+}  // namespace
+
+std::span<const Key> keys() { return kKeys; }
+std::span<const char* const> modules() { return kModules; }
+
+int Variant::operator[](std::string_view key) const {
+  const auto found = values.find(key);
+  return found == values.end() ? 0 : found->second;
+}
+
+std::string Variant::text() const {
+  std::string line = module;
+  for (const Key& key : stated(*this)) {
+    line += concat(' ', key.name, '=', spell(key, (*this)[key.name], ""));
+  }
+  return line;
+}
+
+std::string Variant::toml() const {
+  std::string table = concat("[[variants]]\nmodules = [\"", module, "\"]");
+  for (const Key& key : stated(*this)) {
+    table += concat('\n', key.name, " = [", spell(key, (*this)[key.name], "\""), ']');
+  }
+  return table;
+}
+
+Variant variant_of(const Problem& problem) {
+  Variant variant{problem.direction == FOVEATE_FORWARD ? "forward" : "backward"};
+  if (problem.cached()) variant.module = "cache";
+  for (const Key& key : kKeys) variant.values[key.name] = key.value_in(problem);
+  return variant;
+}
+
+Variant parse_variant(const std::string& text) {
+  std::istringstream words(text);
+  Variant variant;
+  words >> variant.module;
+  for (std::string word; words >> word;) {
+    const std::string name = word.substr(0, word.find('='));
+    const auto* const key = std::ranges::find(kKeys, name, &Key::name);
+    if (key == kKeys.end()) fail(FOVEATE_INVALID_ARGUMENT, "a variant has no key ", name);
+    variant.values[name] = read(*key, word.substr(name.size() + 1));
+  }
+  return variant;
+}
+
+std::string architecture_of(Device device) {
+  if (device.type == FOVEATE_DEVICE_CPU) return "cpu";
+  const gpu::DeviceInfo& info = gpu::device_info(device.index);
+  return concat("sm_", info.major, info.minor, info.major == 9 ? "a" : "");
+}
+
+}  // namespace foveate::aot

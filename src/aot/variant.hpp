@@ -1,0 +1,55 @@
+// A variant: what a manifest says about a problem, which is all but its sizes and its schedule.
+#pragma once
+
+#include <map>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "core/problem.hpp"
+
+namespace foveate::aot {
+
+enum class Kind : std::uint8_t {
+  kDtype,
+  kSize,
+  kFlag,    // false unless a manifest lists it
+  kEither,  // both false and true unless a manifest lists it
+};
+
+// A key of a manifest's [[variants]].
+struct Key {
+  const char* name;
+  Kind kind;
+  std::string_view modules;  // those to which it applies, between spaces
+  int (*value_in)(const Problem& problem);
+  const char* needs = "";  // the flag without which it has no meaning
+};
+
+std::span<const Key> keys();
+std::span<const char* const> modules();
+
+struct Variant {
+  std::string module;
+  std::map<std::string, int, std::less<>> values{};  // a key that is absent is 0
+
+  int operator[](std::string_view key) const;
+  // One line, the same for equal variants: "forward dtype=bf16 head_dim=64 ...".
+  std::string text() const;
+  // As a table of a manifest.
+  std::string toml() const;
+};
+
+Variant variant_of(const Problem& problem);
+// Reads the form of text(), with the keys in any order.
+Variant parse_variant(const std::string& text);
+
+struct Device {
+  foveate_device_type type;
+  int index;
+};
+
+// The name that a manifest has for the device: "cpu", "sm_90a" and so on.
+std::string architecture_of(Device device);
+
+}  // namespace foveate::aot
