@@ -160,6 +160,14 @@ typedef struct foveate_problem {
   /* Forward, optional, needs lse: (batch, heads, len_q, len_k) in q's dtype. The softmax's
    * weights, with the sign bit set where dropout dropped one. */
   const foveate_tensor* weights;
+
+  /* A dynamic mask: of the keys that it could see, each query keeps the `keep` with the highest
+   * key_scores, the later of equal ones, and adds those scores to its logits after the softcap.
+   * It goes with causal, scale, softcap and lengths, and with no other rule and no cache. */
+  int64_t keep;                     /* at least 1 with key_scores; default 0 */
+  const foveate_tensor* key_scores; /* fp32 (batch, kv_heads, len_k), or (kv_heads, tokens_k) */
+  const foveate_tensor* key_mask;   /* optional: bool (batch or 1, len_k); false leaves a key out */
+  const foveate_tensor* dkey_scores; /* backward, optional: shaped like key_scores */
 } foveate_problem;
 
 /* Joins the results of attention over disjoint sets of keys into the result over all of them.

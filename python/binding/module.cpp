@@ -76,6 +76,7 @@ void set_options(const nb::tuple& options, foveate_problem& problem) {
   problem.splits = nb::cast<std::int32_t>(options[8]);
   problem.batch_invariant = nb::cast<bool>(options[9]) ? 1 : 0;
   problem.rotary_interleaved = nb::cast<bool>(options[10]) ? 1 : 0;
+  problem.keep = nb::cast<std::int64_t>(options[11]);
 }
 
 nb::str run(const nb::dict& tensors, const nb::tuple& options, int gpu, const nb::int_& stream,

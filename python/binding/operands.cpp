@@ -49,6 +49,9 @@ constexpr std::array<Field, Operands::kCount> kFields{{
     {"dbias", &foveate_problem::dbias},
     {"dsinks", &foveate_problem::dsinks},
     {"weights", &foveate_problem::weights},
+    {"key_scores", &foveate_problem::key_scores},
+    {"key_mask", &foveate_problem::key_mask},
+    {"dkey_scores", &foveate_problem::dkey_scores},
 }};
 
 std::size_t index_of(std::string_view name) {

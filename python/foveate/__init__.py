@@ -5,10 +5,18 @@ import torch as _torch  # noqa: F401
 
 from foveate import _native, _nvidia_wheels
 from foveate._attention import attention, attention_with_cache
+from foveate._dynamic_mask import dynamic_mask_attention
 from foveate._masks import summarize_mask
 from foveate._merge import merge
 
-__all__ = ["__version__", "attention", "attention_with_cache", "merge", "summarize_mask"]
+__all__ = [
+    "__version__",
+    "attention",
+    "attention_with_cache",
+    "dynamic_mask_attention",
+    "merge",
+    "summarize_mask",
+]
 
 __version__: str = _native.version()
 

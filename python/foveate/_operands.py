@@ -11,7 +11,7 @@ from torch import Tensor
 
 Operands = dict[str, Tensor]
 
-LEARNED = ("bias", "sinks")  # those that get a gradient
+LEARNED = ("bias", "sinks", "key_scores")  # those that get a gradient
 # The small tables that the library reads in fp32, and their ranks there.
 _TABLE_RANKS = {"alibi_slopes": 2, "sinks": 1, "k_scale": 2, "v_scale": 2}
 _PLANES = ("mask", "bias")

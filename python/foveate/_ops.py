@@ -17,6 +17,7 @@ TAIL = _schema.Tail(
     (
         *("cu_seqlens_q", "cu_seqlens_k", "seqlens_q", "seqlens_k", "dropout_state"),
         *_schema.RULE_OPERANDS,
+        *("key_scores", "key_mask"),
     )
 )
 
@@ -155,8 +156,8 @@ forward_op = _schema.register(
 backward_op = _schema.register(
     "_attention_backward",
     "(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor dout, Tensor? dlse, "
-    f"bool want_dbias, bool want_dsinks, {TAIL.schema()}) "
-    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    f"bool want_dbias, bool want_dsinks, bool want_dkey_scores, {TAIL.schema()}) "
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     _backward,
     _fake_backward,
 )

@@ -29,6 +29,7 @@ class Options(NamedTuple):
     splits: int
     batch_invariant: bool
     rotary_interleaved: bool
+    keep: int = 0
 
 
 def make_options(

@@ -13,7 +13,7 @@ from foveate._options import Options
 _OPTIONS = (
     "float? scale, SymInt window_left, SymInt window_right, SymInt chunk, bool causal, "
     "bool deterministic, float softcap, float dropout, SymInt splits, bool batch_invariant, "
-    "bool rotary_interleaved"
+    "bool rotary_interleaved, SymInt keep"
 )
 RULE_OPERANDS = ("alibi_slopes", "bias", "mask", "mask_summary", "sinks")
 

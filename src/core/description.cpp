@@ -190,6 +190,7 @@ Description describe(const foveate_problem* problem, Buffers& buffers) {
   description.window_left = problem->window_left;
   description.window_right = problem->window_right;
   description.chunk = problem->chunk;
+  description.keep = problem->keep;
   description.causal = problem->causal;
   description.deterministic = problem->deterministic;
   description.backend = problem->backend;
@@ -228,6 +229,7 @@ std::string first_difference(const Description& given, const Description& planne
   compare("window_left", &Description::window_left);
   compare("window_right", &Description::window_right);
   compare("chunk", &Description::chunk);
+  compare("keep", &Description::keep);
   compare("causal", &Description::causal);
   compare("deterministic", &Description::deterministic);
   compare("backend", &Description::backend);

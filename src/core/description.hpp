@@ -32,6 +32,7 @@ struct Options {
   std::int64_t window_left = 0;
   std::int64_t window_right = 0;
   std::int64_t chunk = 0;
+  std::int64_t keep = 0;
   std::int32_t causal = 0;
   std::int32_t deterministic = 0;
   foveate_backend backend = 0;

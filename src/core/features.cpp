@@ -27,6 +27,7 @@ std::string missing_features(const Problem& problem, Features offered) {
   need(Feature::kSinks, "sinks", problem.has(Operand::kSinks));
   need(Feature::kDropout, "dropout", problem.dropped_steps != 0);
   need(Feature::kWeights, "weights", problem.has(Operand::kWeights));
+  need(Feature::kDynamicMask, "key_scores", problem.has(Operand::kKeyScores));
   return joined(names);
 }
 

@@ -26,6 +26,7 @@ enum class Feature : std::uint8_t {
   kSinks,  // with their gradient
   kDropout,
   kWeights,
+  kDynamicMask,
 };
 
 class Features {

@@ -130,6 +130,8 @@ inline constexpr std::array<OperandSpec, kOperands> kOperandSpecs = [] {
   constexpr Axes slopes{kBatchOrOne, kHeads};
   constexpr Axes scores{kBatchOrOne, kSharedHeads, kQueriesOrOne, kKeysOrOne};
   constexpr Axes weights{kBatch, kHeads, kWeightRows, kWeightColumns};
+  constexpr Axes key_scores{kBatchK, kKvHeads, kRowsK};
+  constexpr Axes key_mask{kBatchOrOne, kKeysOrOne};
   constexpr Axes heads{kHeads};
   constexpr Axes offsets{kOffsets};
   constexpr Axes lengths{kSequences};
@@ -172,6 +174,10 @@ inline constexpr std::array<OperandSpec, kOperands> kOperandSpecs = [] {
       {kDbias, "dbias", &P::dbias, kLikeBias, scores, kUnused, kWritesIfGiven},
       {kDsinks, "dsinks", &P::dsinks, kFloat32, heads, kUnused, kWritesIfGiven},
       {kWeights, "weights", &P::weights, kLikeQ, weights, kWritesIfGiven, kUnused},
+      {kKeyScores, "key_scores", &P::key_scores, kFloat32, key_scores, kReadsIfGiven,
+       kReadsIfGiven},
+      {kKeyMask, "key_mask", &P::key_mask, kBool, key_mask, kReadsIfGiven, kReadsIfGiven},
+      {kDkeyScores, "dkey_scores", &P::dkey_scores, kFloat32, key_scores, kUnused, kWritesIfGiven},
   }};
 }();
 

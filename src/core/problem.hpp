@@ -16,6 +16,10 @@
 
 namespace foveate {
 
+namespace rules {
+struct Lifetimes;
+}
+
 enum class Operand : std::uint8_t {
   kQ,
   kK,
@@ -50,12 +54,15 @@ enum class Operand : std::uint8_t {
   kDbias,
   kDsinks,
   kWeights,
+  kKeyScores,
+  kKeyMask,
+  kDkeyScores,
 };
-constexpr std::size_t kOperands = 33;
+constexpr std::size_t kOperands = 36;
 
-// The operands with an element for each query and key.
-inline constexpr std::array<Operand, 3> kScoreOperands{Operand::kMask, Operand::kBias,
-                                                       Operand::kWeights};
+// The operands that are indexed by the query's and the key's positions within their sequence.
+inline constexpr std::array<Operand, 4> kScoreOperands{Operand::kMask, Operand::kBias,
+                                                       Operand::kWeights, Operand::kKeyMask};
 
 // The operand's name in the C API.
 const char* name_of(Operand operand);
@@ -105,6 +112,11 @@ struct Problem {
   u32 dropped_steps = 0;  // rules::Dropout's
   bool mask_summarized = false;
 
+  int keep = 0;  // with kKeyScores; at most rows_k, unless that is 0
+  // The keys are a dynamic mask's packed ones, which Buffers::lifetimes describes. Only the plan of
+  // a dynamic mask poses such a problem.
+  bool lifetimes = false;
+
   int splits = 0;  // 0: automatic
   bool batch_invariant = false;
 
@@ -136,6 +148,7 @@ struct Buffers {
   const i64* dropout_state = nullptr;
   void* workspace = nullptr;
   void* stream = nullptr;
+  const rules::Lifetimes* lifetimes = nullptr;
 };
 
 // The batch, reading its index vectors wherever `buffers` has them.

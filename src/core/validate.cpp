@@ -98,6 +98,8 @@ void check_combinations(const Description& given) {
       {kDbias, kBias},
       {kDsinks, kSinks},
       {kWeights, kLse},
+      {kKeyMask, kKeyScores},
+      {kDkeyScores, kKeyScores},
   });
   for (const auto& [operand, needed] : kNeeds) {
     if (given.has(operand) && !given.has(needed)) {
@@ -123,6 +125,24 @@ void check_combinations(const Description& given) {
   if (given.mask_summarized != 0 && !given.has(kMask)) {
     fail(FOVEATE_INVALID_ARGUMENT, "mask is missing, but mask_summary needs it");
   }
+}
+
+void check_dynamic_mask(const Description& given) {
+  using enum Operand;
+  if (!given.has(kKeyScores)) return check_range("keep", given.keep, 0, 0, "0 without key_scores");
+  check_range("keep", given.keep, 1, kNoLimit, "at least 1");
+  const auto refuse = [](const char* name, bool used) {
+    if (!used) return;
+    fail(FOVEATE_INVALID_ARGUMENT, name, " is given, but it can't be used with key_scores");
+  };
+  for (const Operand operand : {kCacheSeqlens, kAlibiSlopes, kBias, kMask, kSinks, kWeights}) {
+    refuse(name_of(operand), given.has(operand));
+  }
+  refuse("a window", given.window_left != -1 || given.window_right != -1);
+  refuse("chunk", given.chunk != 0);
+  refuse("dropout", given.dropout() != 0);
+  refuse("splits", given.splits != 0);
+  refuse("batch_invariant", given.batch_invariant != 0);
 }
 
 void check_typing(const Description& given, const OperandSpec& spec) {
@@ -222,6 +242,7 @@ void read_options(const Description& given, Problem& problem) {
   problem.dropped_steps =
       lesser(static_cast<u32>(std::lround(given.dropout() * kSteps)), kSteps - 1);
   problem.mask_summarized = given.mask_summarized != 0;
+  problem.keep = static_cast<int>(std::min<std::int64_t>(given.keep, greater(problem.rows_k, 1)));
   problem.splits = given.splits;
   problem.batch_invariant = given.batch_invariant != 0;
   problem.rotary_interleaved = given.rotary_interleaved != 0;
@@ -279,6 +300,7 @@ Problem validate(const Description& description) {
   check_rule_options(description);
   check_presence(description);
   check_combinations(description);
+  check_dynamic_mask(description);
   Problem problem;
   read_tensors(description, problem);
   check_sizes(description, problem);

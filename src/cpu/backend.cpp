@@ -22,6 +22,7 @@ std::optional<std::string> obstacle(const Problem& problem) {
 
 std::unique_ptr<Plan> plan(const Problem& problem) {
   const Kernels& kernels = kernels_for(problem.dtype);
+  if (problem.has(Operand::kKeyScores)) return plan_dynamic_mask(problem, kernels);
   return problem.direction == FOVEATE_FORWARD ? plan_forward(problem, kernels)
                                               : plan_backward(problem, kernels);
 }
@@ -37,6 +38,6 @@ const Backend kBackend{
     {Feature::kCache, Feature::kPaging, Feature::kFp8, Feature::kValuesInKeys, Feature::kAppend,
      Feature::kRotary, Feature::kSplits, Feature::kBatchInvariance, Feature::kSoftcap,
      Feature::kAlibi, Feature::kBias, Feature::kBiasGradient, Feature::kMask, Feature::kSinks,
-     Feature::kDropout, Feature::kWeights}};
+     Feature::kDropout, Feature::kWeights, Feature::kDynamicMask}};
 
 }  // namespace foveate::cpu

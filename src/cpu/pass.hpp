@@ -14,11 +14,13 @@ namespace foveate::cpu {
 
 std::unique_ptr<Plan> plan_forward(const Problem& problem, const Kernels& kernels);
 std::unique_ptr<Plan> plan_backward(const Problem& problem, const Kernels& kernels);
+// Either direction.
+std::unique_ptr<Plan> plan_dynamic_mask(const Problem& problem, const Kernels& kernels);
 
 class Pass : public Plan {
  public:
   std::size_t workspace_bytes() const final { return workspace_bytes_; }
-  std::string summary() const final;
+  std::string summary() const override;
 
  protected:
   // The tile is `best_rows` at head dim 128, and shrinks until there are `wanted_tasks` of them.

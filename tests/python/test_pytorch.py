@@ -57,7 +57,7 @@ def test_the_ops_pass_opcheck(case):
     tensors = (inputs.q, inputs.k, inputs.v)
     out, lse, _ = _ops.forward_op(*tensors, None, None, *tail)
     seeds = (inputs.dout, inputs.dlse)
-    torch.library.opcheck(_ops.backward_op, (*tensors, out, lse, *seeds, False, False, *tail))
+    torch.library.opcheck(_ops.backward_op, (*tensors, out, lse, *seeds, *[False] * 3, *tail))
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -33,7 +33,7 @@ def test_the_ops_pass_opcheck_with_every_rule():
     tensors = (inputs.q, inputs.k, inputs.v)
     out, lse, _ = _ops.forward_op(*tensors, None, None, *tail)
     seeds = (inputs.dout, inputs.dlse)
-    torch.library.opcheck(_ops.backward_op, (*tensors, out, lse, *seeds, True, True, *tail))
+    torch.library.opcheck(_ops.backward_op, (*tensors, out, lse, *seeds, True, True, False, *tail))
     for tensor in (*tensors, operands["bias"], operands["sinks"]):
         tensor.requires_grad_()
     torch.library.opcheck(_ops.forward_op, (*tensors, 9, 12, *tail))

@@ -53,6 +53,11 @@ void weights(Sample& s) {
   s.set(kWeights, {2, 4, 3, 5});
 }
 
+void dynamic_mask(Sample& s) {
+  s.set(kKeyScores, {2, 2, 5});
+  s.problem.keep = 3;
+}
+
 void plain(Sample& /*s*/) {}
 void packed(Sample& s) { s.make_packed(); }
 void backward(Sample& s) { s.make_backward(); }
@@ -79,6 +84,15 @@ TEST(Features, RefuseBadOptions) {
   expect_refused(backward, "splits is 2", [](Sample& s) { s.problem.splits = 2; });
   expect_refused(backward, "batch_invariant is", [](Sample& s) { s.problem.batch_invariant = 1; });
   expect_refused(plain, "mask_summary needs it", [](Sample& s) { s.problem.mask_summary = &s; });
+}
+
+TEST(Features, RefuseWhatADynamicMaskWouldIgnore) {
+  expect_refused(plain, "0 without key_scores", [](Sample& s) { s.problem.keep = 1; });
+  expect_refused(dynamic_mask, "keep is 0", [](Sample& s) { s.problem.keep = 0; });
+  expect_refused(dynamic_mask, "a window is given", [](Sample& s) { s.problem.window_left = 2; });
+  expect_refused(dynamic_mask, "chunk is given", [](Sample& s) { s.problem.chunk = 2; });
+  expect_refused(dynamic_mask, "dropout is given", [](Sample& s) { s.problem.dropout = 0.1; });
+  expect_refused(dynamic_mask, "splits is given", [](Sample& s) { s.problem.splits = 2; });
 }
 
 TEST(Features, RefuseOperandsThatMakeNoSense) {
@@ -125,6 +139,10 @@ TEST(Features, RefuseOperandsThatMakeNoSense) {
            {plain, kBias, {1, 1, 3, 6}, "len_k must be 5 to match k, or 1"},
            {packed, kBias, {1, 1, 2'000'000'000, 6}, "len_q must be at most"},
            {bias_gradient, kDbias, {2, 4, 3, 5}, "must be (1, 4, 3, 5) to match bias"},
+           {plain, kKeyMask, {2, 5}, "key_scores is missing, but key_mask needs it"},
+           {dynamic_mask, kKeyScores, {2, 4, 5}, "kv_heads must be 2 to match k"},
+           {dynamic_mask, kSinks, {4}, "sinks is given, but it can't be used with key_scores"},
+           {dynamic_mask, kCacheSeqlens, {2}, "cache_seqlens is given"},
            {weights, kWeights, {2, 4, 3, 1}, "len_k must be 5"}}) {
     expect_refused(given.form, given.message, [&](Sample& s) {
       if (given.shape.empty()) {
