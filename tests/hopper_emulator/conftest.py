@@ -33,6 +33,7 @@ QUICK = {
     "test_empty_tiles_under_each_schedule",
     "test_features_combined[0]",
     "test_gradient_through_lse",
+    "test_many_keys_briefly",
     "test_merged_parts_equal_attention_over_all_keys",
     "test_page_sizes",
     "test_pages_behind_a_window_may_be_gone",

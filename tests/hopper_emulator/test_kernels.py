@@ -7,6 +7,7 @@ from test_conformance import *
 from test_dropout import *
 from test_flash_attn import *
 from test_flash_attn_cache import *
+from test_long_keys import *
 from test_hard_cases import *
 from test_index_data import *
 from test_layouts import *

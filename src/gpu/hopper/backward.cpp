@@ -1,6 +1,5 @@
-// Launches kernels/hopper/query_gradient.cuh, then key_gradient.cuh, then those for the gradients
-// of the bias and the sinks. No two blocks add to the same result, so backward needs no fp32 copy
-// of a gradient and always repeats bit for bit.
+// Launches the backward pass: kernels/hopper/key_gradient.cuh, what dQ needs beside it, and then
+// the kernels for the gradients of the bias and the sinks.
 #include <optional>
 #include <vector>
 
@@ -14,6 +13,9 @@
 namespace foveate::hopper {
 namespace {
 
+using gpu::WorkspaceLayout;
+using enum Operand;
+
 // One of the two main kernels.
 template <class Config>
 struct Stage {
@@ -22,14 +24,47 @@ struct Stage {
   gpu::Kernel kernel;
 
   Stage(const Problem& problem, const gpu::DeviceInfo& device, const Config& chosen, Side side,
-        gpu::WorkspaceLayout& workspace)
+        WorkspaceLayout& workspace)
       : config(chosen),
         schedule(problem, device, {side, chosen.rows(), chosen.shape.columns}, workspace) {}
+};
 
-  CommonParams common(const Operands& operands, const rules::MaskSummary& mask, int queries) const {
-    const rules::Batch batch = batch_of(operands.problem, operands.buffers);
-    return operands.common(config.variant, schedule.bind(batch, operands.buffers.workspace), mask,
-                           queries);
+// The workspace and the two small kernels around a key-gradient kernel that makes dQ too.
+struct QueryPasses {
+  gpu::PlannedSchedule schedule;
+  QuerySums layout;
+  std::size_t offset;
+  gpu::Kernel before;
+  gpu::Kernel after;
+
+  QueryPasses(const Problem& problem, const gpu::DeviceInfo& device, WorkspaceLayout& workspace)
+      : schedule(with_single_tiles(problem), device, QueryPassConfig::kTile, workspace),
+        layout{nullptr, problem.heads,
+               ceil_div(problem.rows_q, QuerySums::kSlabRows) +
+                   (problem.packed ? problem.sequences : 0),
+               problem.packed ? 1 : 0},
+        offset(workspace.reserve(
+            sizeof(float) * QuerySums::kSlabFloats * QuerySums::panels(problem.head_dim) *
+            gpu::checked_items(i64{layout.slabs_a_head} * problem.batch_entries(),
+                               problem.heads))) {}
+
+  void request(const Variant& variant, std::vector<gpu::KernelRequest>& requests) {
+    for (gpu::Kernel* kernel : {&before, &after}) {
+      const QueryPassConfig config{variant.element, variant.head_dim, variant.value_dim,
+                                   kernel == &after};
+      requests.push_back({spec_of(config), QueryPassConfig::kThreads, 0, kernel});
+    }
+  }
+
+  QuerySums sums(void* workspace) const {
+    QuerySums bound = layout;
+    bound.data = WorkspaceLayout::at<float>(workspace, offset);
+    return bound;
+  }
+
+  static Problem with_single_tiles(Problem problem) {
+    problem.schedule = FOVEATE_SCHEDULE_SINGLE_TILE;
+    return problem;
   }
 };
 
@@ -37,16 +72,20 @@ class BackwardPlan final : public Plan {
  public:
   BackwardPlan(const Problem& problem, const gpu::DeviceInfo& device)
       : problem_(problem),
-        queries_(problem, device, query_gradient_config(problem), Side::kQuery, workspace_),
         keys_(problem, device, key_gradient_config(problem), Side::kKey, workspace_),
         statistics_(problem, workspace_) {
-    std::vector requests{request_for(queries_.config, queries_.kernel),
-                         request_for(keys_.config, keys_.kernel)};
+    std::vector requests{request_for(keys_.config, keys_.kernel)};
+    if (keys_.config.fused) {
+      passes_.emplace(problem, device, workspace_).request(keys_.config.variant, requests);
+    } else {
+      queries_.emplace(problem, device, query_gradient_config(problem), Side::kQuery, workspace_);
+      requests.push_back(request_for(queries_->config, queries_->kernel));
+    }
     if (problem.has(kMask)) {
       summarizer_.emplace(problem, device, workspace_);
       if (summarizer_->needs_kernel()) requests.push_back(summarizer_->request(kTarget));
     }
-    if (queries_.schedule.needs_table() || keys_.schedule.needs_table()) {
+    if (query_schedule().needs_table() || keys_.schedule.needs_table()) {
       requests.push_back(gpu::small_kernel_request("prepare", kTarget, prepare_));
     }
     if (problem.has(kDbias)) requests.push_back(bias_.emplace(problem, device).request());
@@ -58,12 +97,13 @@ class BackwardPlan final : public Plan {
   std::size_t workspace_bytes() const override { return workspace_.bytes(); }
 
   std::string summary() const override {
-    return concat("hopper backward: dq (", queries_.schedule.summary(), "), then dk and dv (",
+    if (passes_) return concat("hopper backward: fused (", keys_.schedule.summary(), ")");
+    return concat("hopper backward: dq (", query_schedule().summary(), "), then dk and dv (",
                   keys_.schedule.summary(), ")");
   }
 
   void run(const Buffers& buffers) const override {
-    check_alignment(problem_, buffers, queries_.config.variant);
+    check_alignment(problem_, buffers, keys_.config.variant);
     const gpu::DeviceScope scope(problem_.device_index);
     gpu::check_index_data_if_asked(problem_, buffers);
 
@@ -71,54 +111,83 @@ class BackwardPlan final : public Plan {
     gpu::Launches launches(buffers.stream);
     const rules::MaskSummary mask =
         summarizer_ ? summarizer_->launch(buffers, launches) : rules::MaskSummary{};
-    const QueryGradientParams query_params = bind_queries(operands, mask);
-    const KeyGradientParams key_params = bind_keys(operands, mask);
-    launches.prepare(prepare_, {query_params.common.schedule, key_params.common.schedule});
-    launches.add(queries_.kernel, queries_.schedule.blocks(), &query_params);
-    launches.add(keys_.kernel, keys_.schedule.blocks(), &key_params);
+    const rules::Batch batch = batch_of(problem_, buffers);
+    const schedule::Schedule by_queries = query_schedule().bind(batch, buffers.workspace);
+    const RowOperands rows = bind_rows(operands);
+    const KeyGradientParams keys =
+        bind_keys(operands, keys_.schedule.bind(batch, buffers.workspace), mask, rows);
+    launches.prepare(prepare_, {by_queries, keys.common.schedule});
+    if (passes_) {
+      const QueryPassParams pass{by_queries, rows, keys.query_sums, operands.direct<u16>(kDq),
+                                 problem_.scores.scale};
+      launches.add(passes_->before, passes_->schedule.blocks(), &pass);
+      launches.add(keys_.kernel, keys_.schedule.blocks(), &keys);
+      launches.add(passes_->after, passes_->schedule.blocks(), &pass);
+    } else if (queries_) {
+      const QueryGradientParams queries =
+          bind_queries(queries_->config, operands, by_queries, mask, rows);
+      launches.add(queries_->kernel, queries_->schedule.blocks(), &queries);
+      launches.add(keys_.kernel, keys_.schedule.blocks(), &keys);
+    }
 
-    const Strided<float>& delta = query_params.statistics.delta;
-    if (bias_) bias_->launch(operands, query_params.common.schedule, mask, delta, launches);
+    const Strided<float>& delta = rows.statistics.delta;
+    if (bias_) bias_->launch(operands, by_queries, mask, delta, launches);
     if (problem_.has(kDsinks)) {
-      const kernels::SinkGradientParams params{query_params.lse,         delta,
-                                               operands.plane(kSinks),   operands.plane(kDsinks),
-                                               problem_.batch_entries(), problem_.rows_q};
+      const kernels::SinkGradientParams params{rows.lse,
+                                               delta,
+                                               operands.plane(kSinks),
+                                               operands.plane(kDsinks),
+                                               problem_.batch_entries(),
+                                               problem_.rows_q};
       launches.add(sinks_, problem_.heads, &params);
     }
   }
 
  private:
-  using enum Operand;
+  const gpu::PlannedSchedule& query_schedule() const {
+    return passes_ ? passes_->schedule : queries_.value().schedule;
+  }
 
-  QueryGradientParams bind_queries(const Operands& operands, const rules::MaskSummary& mask) const {
-    const int queries = queries_.config.rows();
-    return {.common = queries_.common(operands, mask, queries),
-            .inputs = operands.inputs(queries, queries_.config.shape.columns),
-            .dout_map = operands.map(kDout, queries),
-            .out_map = operands.map(kOut, queries),
-            .out = operands.direct<const u16>(kOut),
+  RowOperands bind_rows(const Operands& operands) const {
+    return {.out = operands.direct<const u16>(kOut),
             .dout = operands.direct<const u16>(kDout),
             .lse = operands.direct<const float>(kLse),
             .dlse = operands.direct<const float>(kDlse),
-            .dq = operands.direct<u16>(kDq),
             .statistics = statistics_.bind(operands.buffers.workspace)};
   }
 
-  KeyGradientParams bind_keys(const Operands& operands, const rules::MaskSummary& mask) const {
+  static QueryGradientParams bind_queries(const QueryGradientConfig& config,
+                                          const Operands& operands,
+                                          const schedule::Schedule& schedule,
+                                          const rules::MaskSummary& mask, const RowOperands& rows) {
+    const int queries = config.rows();
+    return {.common = operands.common(config.variant, schedule, mask, queries),
+            .inputs = operands.inputs(queries, config.shape.columns),
+            .dout_map = operands.map(kDout, queries),
+            .out_map = operands.map(kOut, queries),
+            .rows = rows,
+            .dq = operands.direct<u16>(kDq)};
+  }
+
+  KeyGradientParams bind_keys(const Operands& operands, const schedule::Schedule& schedule,
+                              const rules::MaskSummary& mask, const RowOperands& rows) const {
     const int queries = keys_.config.shape.columns;
-    return {.common = keys_.common(operands, mask, queries),
+    return {.common = operands.common(keys_.config.variant, schedule, mask, queries),
             .inputs = operands.inputs(queries, keys_.config.rows()),
             .dout = operands.map(kDout, queries),
             .dk = operands.direct<u16>(kDk),
             .dv = operands.direct<u16>(kDv),
-            .statistics = statistics_.bind(operands.buffers.workspace)};
+            .statistics = rows.statistics,
+            .query_sums = passes_ ? passes_->sums(operands.buffers.workspace) : QuerySums{}};
   }
 
   Problem problem_;
-  gpu::WorkspaceLayout workspace_;
-  Stage<QueryGradientConfig> queries_;
+  WorkspaceLayout workspace_;
   Stage<KeyGradientConfig> keys_;
   gpu::PlannedStatistics statistics_;
+  // One of these two.
+  std::optional<Stage<QueryGradientConfig>> queries_;
+  std::optional<QueryPasses> passes_;
   std::optional<gpu::MaskSummarizer> summarizer_;
   gpu::Kernel prepare_;
   std::optional<Squares> bias_;

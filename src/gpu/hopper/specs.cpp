@@ -33,10 +33,10 @@ gpu::KernelSpec spec(const std::string& kernel, const std::string& config,
 }  // namespace
 
 gpu::KernelSpec spec_of(const ForwardConfig& config) {
-  const auto& [variant, shape, stage_output, gathered, values_in_keys, halved, fp8_stages] = config;
+  const auto& [variant, shape, stage_output, gathered, values_in_keys, halved, fp8_stages, wideners] = config;
   return spec("forward",
               "ForwardConfig" + braced(variant, spell(shape), stage_output, gathered,
-                                       values_in_keys, halved, fp8_stages),
+                                       values_in_keys, halved, fp8_stages, wideners),
               include(gathered ? "forward_gathered.cuh" : "forward_boxed.cuh"));
 }
 
@@ -46,8 +46,13 @@ gpu::KernelSpec spec_of(const QueryGradientConfig& config) {
 }
 
 gpu::KernelSpec spec_of(const KeyGradientConfig& config) {
-  const auto& [variant, shape, paired] = config;
-  return spec("key_gradient", "KeyGradientConfig" + braced(variant, spell(shape), paired));
+  const auto& [variant, shape, paired, fused, staged] = config;
+  return spec("key_gradient", "KeyGradientConfig" + braced(variant, spell(shape), paired, fused, staged));
+}
+
+gpu::KernelSpec spec_of(const QueryPassConfig& config) {
+  const auto& [element, head_dim, value_dim, after] = config;
+  return spec("query_pass", "QueryPassConfig" + braced(element, head_dim, value_dim, after));
 }
 
 gpu::KernelSpec spec_of(const SquaresConfig& config) {

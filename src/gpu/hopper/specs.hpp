@@ -11,6 +11,7 @@ constexpr const char* kTarget = "sm_90a";
 gpu::KernelSpec spec_of(const ForwardConfig& config);
 gpu::KernelSpec spec_of(const QueryGradientConfig& config);
 gpu::KernelSpec spec_of(const KeyGradientConfig& config);
+gpu::KernelSpec spec_of(const QueryPassConfig& config);
 gpu::KernelSpec spec_of(const SquaresConfig& config);
 
 }  // namespace foveate::hopper

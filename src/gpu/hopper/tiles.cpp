@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <initializer_list>
+#include <optional>
 
 #include "gpu/hopper/operands.hpp"
 #include "gpu/hopper/tune.hpp"
@@ -53,15 +54,18 @@ int columns_for(const Variant& variant, int sums, int per_16_columns) {
   return std::min(128, (registers - sums) / per_16_columns * 16);
 }
 
+// A sequence of the batch's mean lengths.
+rules::Visibility typical_sequence(const Problem& problem) {
+  const int sequences = problem.packed ? std::max(problem.sequences, 1) : 1;
+  return {problem.band, problem.rows_q / sequences, problem.rows_k / sequences};
+}
+
 // At small dims the softmax outlasts the products, and a third group makes each block `gain` times
 // as fast. Its taller tile wastes more rows at a sequence's end and more of a band's edge.
 int groups_for(const Problem& problem, const Variant& variant, Side side, double gain) {
   if (widest(variant) > 64 || !variant.plain()) return 2;
-  const int sequences = problem.packed ? std::max(problem.sequences, 1) : 1;
-  const int rows = (side == Side::kQuery ? problem.rows_q : problem.rows_k) / sequences;
-  const int columns = (side == Side::kQuery ? problem.rows_k : problem.rows_q) / sequences;
-  const rules::Visibility typical{problem.band, side == Side::kQuery ? rows : columns,
-                                  side == Side::kQuery ? columns : rows};
+  const rules::Visibility typical = typical_sequence(problem);
+  const int rows = typical.length(side);
   const auto work = [&](int tile) {
     const int edge = problem.band.hides_nothing() ? 0 : tile;
     return static_cast<double>(round_up(rows, tile)) *
@@ -123,7 +127,8 @@ ForwardConfig gathered_config(const Problem& problem) {
       .gathered = true,
       .values_in_keys = !own_values,
       .halved = halved,
-      .fp8_stages = variant.fp8 ? 1 : 0};
+      .fp8_stages = variant.fp8 ? 1 : 0,
+      .wideners = variant.fp8 ? 1 : 0};
   // Memory's latency is what limits this kernel, so all the room goes to blocks in flight.
   Shape& shape = config.shape;
   if (own_values) raise_if_room(config, {&shape.head_stages, &shape.value_stages});
@@ -139,6 +144,25 @@ ForwardConfig gathered_config(const Problem& problem) {
   return config;
 }
 
+// Fusing costs two passes over an fp32 dQ, which a query must see enough keys to repay.
+std::optional<KeyGradientConfig> fused_config(const Problem& problem, const Variant& variant) {
+  int kFewestKeys = 384;
+  tune("fuse", kFewestKeys);
+  const rules::Visibility typical = typical_sequence(problem);
+  const int keys = typical.partners(Side::kQuery, typical.length(Side::kQuery) / 2).size();
+  const bool narrow = variant.head_dim <= kPanelColumns;
+  if (problem.deterministic || keys < kFewestKeys || widest(variant) > 128 ||
+      reads_directly(variant) || (narrow && (widest(variant) > kPanelColumns || !variant.plain()))) {
+    return std::nullopt;
+  }
+  KeyGradientConfig config{variant, {2, narrow ? 128 : 64, 1, 2, 2}, false, true};
+  tune("k.staged", config.staged);
+  Shape& shape = config.shape;
+  raise_if_room(config, {&shape.tile_stages, &shape.head_stages, &shape.value_stages});
+  tune_shape("k", config.shape);
+  return fits(config) ? std::optional(config) : std::nullopt;
+}
+
 }  // namespace
 
 ForwardConfig forward_config(const Problem& problem, int multiprocessors) {
@@ -146,6 +170,7 @@ ForwardConfig forward_config(const Problem& problem, int multiprocessors) {
       gathers(problem, multiprocessors) ? gathered_config(problem) : boxed_config(problem);
   tune_shape("f", config.shape);
   tune("f.stage", config.stage_output);
+  tune("f.wideners", config.wideners);
   tune("f.fp8", config.fp8_stages);
   return config;
 }
@@ -166,6 +191,7 @@ QueryGradientConfig query_gradient_config(const Problem& problem) {
 
 KeyGradientConfig key_gradient_config(const Problem& problem) {
   const Variant variant = variant_of(problem, Access::kStaged);
+  if (const auto fused = fused_config(problem, variant)) return *fused;
   const int groups = groups_for(problem, variant, Side::kKey, 1.15);
   const bool paired = padded(variant.head_dim) + padded(variant.value_dim) > 256;
   KeyGradientConfig config{variant, {groups, 64, 1, 2, 2}, paired};

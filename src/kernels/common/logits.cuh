@@ -37,6 +37,14 @@ class Logits {
     upper_token_ = rows[0].token;
   }
 
+  // Follows begin(), for a kernel that sums over its rows.
+  FOVEATE_DEVICE void hide_unused(const Both<Row>& rows) {
+    FOVEATE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      if (!rows[half].used) seen_[half] = {0, 0};
+    }
+  }
+
   // Follows begin(), and comes again when the query heads change.
   FOVEATE_DEVICE void enter(const rules::Sequence& sequence, Both<int> heads) {
     // A sequence without partners may have an index that nothing is given for.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/common/variant.hpp"
+#include "schedule/work.hpp"
 
 namespace foveate::hopper {
 
@@ -81,10 +82,11 @@ struct ForwardConfig {
   bool values_in_keys = false;  // then there are no value stages
   bool halved = false;          // two groups take the same rows, and half of the value columns each
   int fp8_stages = 0;           // buffers for blocks of K, and of V, that are yet to be widened
+  int wideners = 0;
 
   FOVEATE_SHARED constexpr int rows() const { return (halved ? 1 : shape.groups) * kGroupRows; }
   FOVEATE_SHARED constexpr Warps warps() const {
-    return {shape.groups, variant.fp8 ? 2 : 1, gathered || variant.mask != Access::kNone};
+    return {shape.groups, 1 + wideners, gathered || variant.mask != Access::kNone};
   }
   // The value columns of one group.
   FOVEATE_SHARED constexpr int out_dim() const {
@@ -129,18 +131,37 @@ struct KeyGradientConfig {
   // dK and dV together outgrow a warpgroup's registers, so two groups take the same keys, one for
   // each gradient, and the first hands its weights to the second.
   bool paired;
+  // It makes dQ too, which spares two of the pass's seven products but adds in no fixed order.
+  bool fused = false;
+  bool staged = true;
 
   FOVEATE_SHARED constexpr int rows() const { return (paired ? 1 : shape.groups) * kGroupRows; }
   FOVEATE_SHARED constexpr Warps warps() const {
     return {shape.groups, 1, variant.mask != Access::kNone};
   }
   FOVEATE_SHARED constexpr int shared_bytes() const {
-    const int held = tile_bytes(rows(), variant.head_dim) + tile_bytes(rows(), variant.value_dim);
+    const int held = key_stages() * tile_bytes(rows(), variant.head_dim) +
+                     shape.tile_stages * tile_bytes(rows(), variant.value_dim);
+    const int pool = 2 * tile_bytes(rows(), shape.columns) + (staged ? rows() * kPanelColumns * 4 : 0);
     const int statistics = round_up(shape.head_stages * shape.columns * 8, 1024);
     const int handover = paired ? kHandoverStages * kGroupRows * shape.columns * 2 : 0;
-    return shape.tile_stages * held + shape.stream_bytes(variant.head_dim, variant.value_dim) +
+    return held + shape.stream_bytes(variant.head_dim, variant.value_dim) + (fused ? pool : 0) +
            shape.rule_bytes(variant, Side::kKey, rows()) + statistics + handover + kControlBytes;
   }
+  // A tile's last piece of dQ is made during the next tile.
+  FOVEATE_SHARED constexpr int key_stages() const { return fused ? 2 : shape.tile_stages; }
+};
+
+// The small kernels around a fused one. That before finds the row statistics and clears the sums
+// of dQ, and that after rounds them.
+struct QueryPassConfig {
+  static constexpr schedule::TileShape kTile{Side::kQuery, 128, 128};
+  static constexpr int kThreads = kTile.rows / kWarpRows * 32;
+
+  Element element;
+  int head_dim;
+  int value_dim;
+  bool after;
 };
 
 // The kernel whose result is shaped like the scores.

@@ -47,7 +47,7 @@ class Consumer {
       store(work.item(), finish);
       work.release();
 #if EXP & 16
-      if (warp_ == 0 && ptx::lane() == 0 && blockIdx.x % 60 == 0) {
+      if (warp_ == 0 && ptx::lane() == 0 && blockIdx.x % 60 == 0 && work.count() >= kRehearsals) {
         u32 e = clock();
         u32* s = shared_.stamps;
         printf("table %u item %u issued %u k %u lastv %u end %u\n", s[1] - s[0], s[2] - s[0],
@@ -229,7 +229,10 @@ extern "C" __global__ void __launch_bounds__(kConfig.warps().threads(), 1)
   run_roles<kConfig.warps()>(
       shared, [&] { Producers::schedule(shared, params); },
       [&](int warp) { Producers::produce(shared, params, warp); },
-      [&](int warp) { Consumer(shared, params, warp).run(); });
+      [&](int warp) {
+        Producers::warm_up(params, 32 * warp + ptx::lane());
+        Consumer(shared, params, warp).run();
+      });
 }
 
 }  // namespace foveate::hopper

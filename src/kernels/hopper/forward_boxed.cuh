@@ -6,6 +6,8 @@
 namespace foveate::hopper {
 
 struct Producers {
+  FOVEATE_DEVICE static void warm_up(const ForwardParams&, int) {}
+
   FOVEATE_DEVICE static void schedule(Shared& shared, const ForwardParams& params) {
     KeyBlocks::serve(shared.work, params.common);
   }
@@ -30,6 +32,20 @@ struct Producers {
         shared.work.report_blocks_left(left, work.blocks());
         const KeyBlocks::Header block = walk.next(params.common, item);
         const Window keys = streamed_window(item, Side::kKey, kv_head, block.column);
+        if ((EXP & 192) && ptx::elect()) {
+          const auto fetch = [&](int ahead) {
+            if (ahead >= left) return;
+            const Window next = streamed_window(item, Side::kKey, kv_head, block.column - ahead * kKeys);
+            shared.keys.wide[0].prefetch(inputs.k, next);
+            shared.values.wide[0].prefetch(inputs.v, next);
+          };
+          if (left == work.blocks()) {
+            shared.q[0].prefetch(inputs.q, held_window(item, Side::kQuery));
+            fetch(0);
+            fetch(1);
+          }
+          if (EXP & 128) fetch(2);
+        }
         load_next(shared.keys.ring, shared.keys.wide, step, inputs.k, keys);
         if (left == work.blocks()) {
           load_next(shared.q_ring, shared.q, work.count(), inputs.q,

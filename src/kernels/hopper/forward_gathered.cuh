@@ -159,7 +159,7 @@ class Producers {
                           schedule, table, blockIdx.x, gridDim.x, team),
                       [&](const schedule::WorkItem& item) {
                         if (item.splits > 1 && ptx::lane() == 0) partials.items[item.slot] = item;
-                      });
+                      }, kRehearsals);
   }
 
   FOVEATE_DEVICE static void produce(Shared& shared, const ForwardParams& params, int warp) {
@@ -170,7 +170,39 @@ class Producers {
     } else if (warp == kQueryLoaderWarp) {
       gather_queries(shared, params);
     } else if constexpr (kVariant.fp8) {
-      if (warp >= 4) widen(shared);
+      if (warp >= 4) widen(shared, warp / 4 - 1);
+    }
+  }
+
+  // For the consumers, before their first item. A step of a small batch is bound by latency, so this
+  // starts its keys and values towards L2 without waiting for the schedule. It is only a hint.
+  FOVEATE_DEVICE static void warm_up(const ForwardParams& params, int thread) {
+    if (!(EXP & 192)) return;
+    const GatheredInputs& inputs = params.gathered;
+    const rules::Batch& batch = params.common.schedule.batch;
+    if (inputs.warm_keys == 0) return;
+    const u32 slot = blockIdx.x % batch.sequences;
+    const int length = batch.k.lengths.given() ? batch.k.lengths[slot] : batch.k.rows;
+    const int entry = batch.cache.rows.given() ? batch.cache.rows[slot] : slot;
+    if (length > lesser(inputs.warm_keys, batch.k.rows)) return;
+    constexpr int kThreads = kShape.groups * kGroupThreads;
+    constexpr int kBytes = kVariant.fp8 ? 1 : 2;
+    const int stride = gridDim.x / batch.sequences * kThreads;
+    FOVEATE_NO_UNROLL
+    for (u32 i = blockIdx.x / batch.sequences * kThreads + thread; i < length * inputs.kv_heads; i += stride) {
+      const rules::Slot at = inputs.pages.locate({0, {}, {}, 0, entry, 0}, i / inputs.kv_heads);
+      const Position row{at.entry, static_cast<int>(i % inputs.kv_heads), at.row};
+      const auto fetch = [](const char* p, int bytes) {
+        FOVEATE_UNROLL
+        for (int b = 0; b < bytes; b += (EXP & 64) ? 128 : 256) {
+#ifdef __CUDACC__
+          if (EXP & 64) asm volatile("prefetch.global.L2 [%0];" ::"l"(p + b));
+          else asm volatile("{.reg .b32 t; ld.volatile.global.L2::256B.b32 t, [%0];}" ::"l"(p + b));
+#endif
+        }
+      };
+      fetch(inputs.k.at(row), kVariant.head_dim * kBytes);
+      if (kOwnValues) fetch(inputs.v.at(row), kVariant.value_dim * kBytes);
     }
   }
 
@@ -197,7 +229,7 @@ class Producers {
         if (left < work.blocks()) block.addresses(head, rows);
         block.look_up(first_key + (left - 1) * kKeys);
         if (left == work.blocks()) continue;
-        if (kLeads) shared.work.report_blocks_left(left + 1, work.blocks());
+        if (kLeads && work.count() >= kRehearsals) shared.work.report_blocks_left(left + 1, work.blocks());
         if constexpr (kVariant.fp8) {
           gather_next<kDim>(stream.narrow_ring, stream.narrow, step++, rows);
         } else {
@@ -221,13 +253,13 @@ class Producers {
     }
   }
 
-  FOVEATE_DEVICE static void widen(Shared& shared) {
+  FOVEATE_DEVICE static void widen(Shared& shared, int group) {
     u32 step = 0;
     for (auto work = shared.work.first(); work; work = work.next()) {
       FOVEATE_NO_UNROLL
       for (int left = work.blocks(); left > 0; --left, ++step) {
-        widen_next(shared.keys, step);
-        if constexpr (kOwnValues) widen_next(shared.values, step);
+        if (group == 0) widen_next(shared.keys, step);
+        if (kOwnValues && group == kConfig.wideners - 1) widen_next(shared.values, step);
       }
     }
   }

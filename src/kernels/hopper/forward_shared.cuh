@@ -10,6 +10,7 @@ constexpr Shape kShape = kConfig.shape;
 constexpr Element kElement = kVariant.element;
 constexpr int kKeys = kShape.columns;
 constexpr bool kOwnValues = !kConfig.values_in_keys;
+constexpr u32 kRehearsals = kConfig.gathered && (EXP & 32) ? 1 : 0;
 
 // The buffers that blocks of K, or of V, pass through. FP8 blocks land in the narrow ones first.
 template <class Previous, int kDim, int kStages>
@@ -49,6 +50,7 @@ struct Shared {
     values.init();
     blocks.init(kShape.consumer_warps());
     work.init(kShape.consumer_warps());
+    if constexpr (kRehearsals > 0) work.rehearse();
   }
 };
 static_assert(fits_in<Shared, decltype(Shared::table)>(kConfig.shared_bytes()));

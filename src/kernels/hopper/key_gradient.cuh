@@ -1,7 +1,9 @@
-// dK and dV. A block holds a tile of K and V, and streams Q and dO of every query head of the group
-// past it, so the score matrix is transposed here. Expects `constexpr KeyGradientConfig kConfig`.
+// dK and dV, and dQ too if fused. A block holds a tile of K and V, and streams Q and dO of every
+// query head of the group past it, so the score matrix is transposed here. Expects
+// `constexpr KeyGradientConfig kConfig`.
 #pragma once
 
+#include "kernels/hopper/query_sums.cuh"
 #include "kernels/hopper/slopes.cuh"
 
 namespace foveate::hopper {
@@ -21,16 +23,18 @@ struct Handover {
 };
 
 struct Shared {
-  BuffersAfter<Control, Tile<kConfig.rows(), kVariant.head_dim>, kShape.tile_stages> k;
+  BuffersAfter<Control, Tile<kConfig.rows(), kVariant.head_dim>, kConfig.key_stages()> k;
   BuffersAfter<decltype(k), Tile<kConfig.rows(), kVariant.value_dim>, kShape.tile_stages> v;
   BuffersAfter<decltype(v), Tile<kQueries, kVariant.head_dim>, kShape.head_stages> q;
   BuffersAfter<decltype(q), Tile<kQueries, kVariant.value_dim>, kShape.value_stages> dout;
-  Blocks<decltype(dout), kVariant, Side::kKey, kConfig.rows(), kQueries> blocks;
+  SlopePool<decltype(dout), kConfig> pool;
+  Blocks<decltype(pool), kVariant, Side::kKey, kConfig.rows(), kQueries> blocks;
   BuffersAfter<decltype(blocks), Handover, kConfig.paired ? KeyGradientConfig::kHandoverStages : 0>
       handover;
   BuffersAfter<decltype(handover), ColumnTerms<kQueries>, kShape.head_stages>
       terms;  // travel with q
-  Ring<kShape.tile_stages> held_ring;
+  Ring<kConfig.key_stages()> k_ring;
+  Ring<kShape.tile_stages> v_ring;
   Ring<kShape.head_stages> q_ring;
   Ring<kShape.value_stages> dout_ring;
   Ring<KeyGradientConfig::kHandoverStages> handover_ring;
@@ -38,7 +42,9 @@ struct Shared {
   WorkQueue work;
 
   FOVEATE_DEVICE void init() {
-    held_ring.init(2, kShape.consumer_warps());
+    k_ring.init(1, kShape.consumer_warps());
+    v_ring.init(1, kShape.consumer_warps());
+    pool.init();
     q_ring.init(1 + 32, kShape.consumer_warps());
     dout_ring.init(1, kShape.consumer_warps());
     handover_ring.init(kGroupThreads, 4);
@@ -89,8 +95,8 @@ FOVEATE_DEVICE void load(Shared& shared, const KeyGradientParams& params) {
         full.arrive_after_copies();
         if (member == 0 && left == work.blocks()) {
           const Window keys = held_window(item, Side::kKey);
-          load_next(shared.held_ring, shared.k, work.count(), inputs.k, keys);
-          load_next(shared.held_ring, shared.v, work.count(), inputs.v, keys);
+          load_next(shared.k_ring, shared.k, work.count(), inputs.k, keys);
+          load_next(shared.v_ring, shared.v, work.count(), inputs.v, keys);
         }
       }
     }
@@ -101,13 +107,17 @@ enum class Duty : int { kBoth, kValues, kKeys };
 
 template <Duty kDuty>
 class Consumer {
+  using Summer = QuerySummer<kConfig, decltype(Shared::pool)>;
+  using Piece = Summer::Piece;
+
  public:
   FOVEATE_DEVICE Consumer(Shared& shared, const KeyGradientParams& params, int warp)
       : shared_(shared),
         params_(params),
         warp_(warp),
         logits_(params.common.scores),
-        turns_(warp / 4) {}
+        turns_(warp / 4),
+        summer_(shared.pool, params.query_sums, warp) {}
 
   FOVEATE_DEVICE void run() {
     const int members = params_.common.group_size;
@@ -115,26 +125,34 @@ class Consumer {
       const schedule::WorkItem& item = work.item();
       const rules::Visibility visibility = item.visibility(params_.common.schedule.tiling.band);
       logits_.begin(visibility, rows(item), item.columns);
+      if constexpr (kConfig.fused) logits_.hide_unused(rows(item));
       const Range seen = group_reach(visibility, Side::kKey, item.row + group_row());
       const int first = ptx::uniform(item.columns.begin);
-      held_ = shared_.held_ring.stage(work.count());
+      held_ = work.count();
       dk_.clear();
       dv_.clear();
 
-      shared_.held_ring.await(work.count());
+      shared_.k_ring.await(held_);
+      shared_.v_ring.await(held_);
       FOVEATE_NO_UNROLL
       for (int member = 0; member < members; ++member) {
         const int head = item.head * members + member;
         logits_.enter(item.sequence, {{head, head}});
+        if constexpr (kConfig.fused) summer_.enter(item, head);
         FOVEATE_NO_UNROLL
         for (int query = first + (work.blocks() - 1) * kQueries; query >= first;
              query -= kQueries, ++step_) {
           add_block(query, seen);
         }
       }
-      shared_.held_ring.release(work.count());
+      if constexpr (!kConfig.fused) shared_.k_ring.release(held_);
+      shared_.v_ring.release(held_);
       store(rows(item));
       work.release();
+    }
+    if constexpr (kConfig.fused) {
+      add_only_to_queries(0);
+      ptx::wait_for_store_reads();
     }
   }
 
@@ -152,6 +170,7 @@ class Consumer {
         shared_.blocks.release(step_);
         shared_.q_ring.skip(step_);
         shared_.dout_ring.skip(step_);
+        if constexpr (kConfig.fused) add_only_to_queries(block.column);
       } else {
         add_to_both(block);
       }
@@ -168,19 +187,61 @@ class Consumer {
     start_weight_slopes(slopes);
     turns_.pass();
     const auto survivors = logits_.template survivors<kQueries>(block.column);
-    finish_weights_and_slopes(weights, slopes, logits_, block, terms(), survivors);
+    finish_weights_and_slopes(weights, slopes, logits_, block, terms(), survivors, [&] {
+      if constexpr (kConfig.fused) summer_.await(step_);
+    });
     shared_.blocks.release(step_);
 
     weights.each([&](float& x, Cell cell) { x = survivors.keep(cell, x); });
     packed_weights.assign(weights);
     packed_slopes.assign(slopes);
     pin(packed_slopes);
+    Piece piece;
+    if constexpr (kConfig.fused && (EXP & 12) != 8) {
+      pin(packed_weights);
+      if (EXP & 16) summer_.pool(step_, packed_slopes);
+      summer_.start(piece, step_, pooled_keys());
+      if (!(EXP & 16)) summer_.pool(step_, packed_slopes);
+    }
     start_weighted_sum(dv_, packed_weights, dout());
+    if constexpr (kConfig.fused && (EXP & 12) == 4) {
+      wait_for_products<1>(piece);
+      finish_piece(piece, block.column);
+    }
+    if constexpr (kConfig.fused && (EXP & 12) == 8) {
+      if (EXP & 16) summer_.pool(step_, packed_slopes);
+      summer_.start(piece, step_, pooled_keys());
+      if (!(EXP & 16)) summer_.pool(step_, packed_slopes);
+    }
     start_weighted_sum(dk_, packed_slopes, q());
+    if constexpr (kConfig.fused && (EXP & 12) == 0) {
+      wait_for_products<2>(piece);
+      finish_piece(piece, block.column);
+    }
     wait_for_products<1>(dv_, packed_weights);
     shared_.dout_ring.release(step_);
+    if constexpr (kConfig.fused && (EXP & 12) == 8) {
+      pin(piece);
+      finish_piece(piece, block.column);
+    }
     wait_for_products<0>(dk_, packed_slopes);
     shared_.q_ring.release(step_);
+  }
+
+  // For a block that this group's keys don't see, and after the last block.
+  FOVEATE_DEVICE void add_only_to_queries(int query) {
+    Piece piece;
+    summer_.await(step_);
+    summer_.start(piece, step_, pooled_keys());
+    summer_.pool(step_, PackedScores{});
+    wait_for_products<0>(piece);
+    finish_piece(piece, query);
+  }
+
+  FOVEATE_DEVICE void finish_piece(const Piece& piece, int query) {
+    if (pooled_ != held_) shared_.k_ring.release(pooled_);
+    pooled_ = held_;
+    summer_.finish(piece, query);
   }
 
   FOVEATE_DEVICE void add_to_values(const QueryBlocks::Block& block) {
@@ -242,12 +303,12 @@ class Consumer {
 
   FOVEATE_DEVICE void start_scores(Scores& scores) {
     shared_.q_ring.await(step_);
-    start_dots<kElement>(scores, shared_.k[held_], group_row(), q());
+    start_dots<kElement>(scores, shared_.k[shared_.k_ring.stage(held_)], group_row(), q());
   }
 
   FOVEATE_DEVICE void start_weight_slopes(Scores& slopes) {
     shared_.dout_ring.await(step_);
-    start_dots<kElement>(slopes, shared_.v[held_], group_row(), dout());
+    start_dots<kElement>(slopes, shared_.v[shared_.v_ring.stage(held_)], group_row(), dout());
   }
 
   FOVEATE_DEVICE void store(const Both<Row>& mine) const {
@@ -270,6 +331,7 @@ class Consumer {
   FOVEATE_DEVICE Both<Row> rows(const schedule::WorkItem& item) const {
     return kernels::thread_rows(item, Side::kKey, warp_ * kWarpRows);
   }
+  FOVEATE_DEVICE const auto& pooled_keys() const { return shared_.k[shared_.k_ring.stage(pooled_)]; }
   FOVEATE_DEVICE const auto& q() const { return shared_.q[shared_.q_ring.stage(step_)]; }
   FOVEATE_DEVICE const auto& dout() const { return shared_.dout[shared_.dout_ring.stage(step_)]; }
   FOVEATE_DEVICE const auto& terms() const { return shared_.terms[shared_.q_ring.stage(step_)]; }
@@ -279,7 +341,9 @@ class Consumer {
   int warp_;  // among those with this duty
   u32 step_ = 0;
   Turns<(EXP & 1) ? kShape.groups : 1> turns_;
-  int held_ = 0;
+  Summer summer_;
+  u32 held_ = 0;    // counts tiles
+  u32 pooled_ = 0;  // the tile whose block was pooled last
   kernels::Logits<kVariant, Side::kKey> logits_;
   Fragment<padded(kVariant.head_dim)> dk_;
   Fragment<padded(kVariant.value_dim)> dv_;

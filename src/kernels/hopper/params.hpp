@@ -50,6 +50,8 @@ struct GatheredInputs {
   Strided<const char> k;
   Strided<const char> v;
   rules::Pages pages;
+  int kv_heads;
+  int warm_keys;  // the longest sequence that is fetched ahead of the schedule
 };
 
 struct ForwardParams {
@@ -62,17 +64,54 @@ struct ForwardParams {
   TensorMap out;
 };
 
+// What the row statistics come from, and where they go.
+struct RowOperands {
+  Strided<const u16> out;
+  Strided<const u16> dout;
+  Strided<const float> lse;
+  Strided<const float> dlse;  // may be null
+  RowStatistics statistics;
+};
+
+// dQ in fp32, while key tiles add to it. A slab is 16 queries by 64 columns in the order of a warp's
+// registers: four floats of each lane, then the next four.
+struct QuerySums {
+  static constexpr int kSlabRows = 16;
+  static constexpr int kSlabFloats = kSlabRows * 64;
+
+  float* data;
+  int heads;
+  int slabs_a_head;
+  int spacing;  // 1 if the batch is packed, where each sequence may end in a partial slab
+
+  FOVEATE_SHARED static constexpr int panels(int head_dim) { return ceil_div(head_dim, 64); }
+
+  FOVEATE_SHARED int slab(const rules::Sequence& sequence, int head, int token) const {
+    return (sequence.batch * heads + head) * slabs_a_head + sequence.q.start / kSlabRows +
+           spacing * sequence.index + token / kSlabRows;
+  }
+
+  template <int kPanels>
+  FOVEATE_SHARED float* at(int slab, int panel) const {
+    return data + (i64{slab} * kPanels + panel) * kSlabFloats;
+  }
+};
+
 struct QueryGradientParams {
   CommonParams common;
   BoxedInputs inputs;
   TensorMap dout_map;
   TensorMap out_map;
-  Strided<const u16> out;
-  Strided<const u16> dout;
-  Strided<const float> lse;
-  Strided<const float> dlse;  // may be null
+  RowOperands rows;
   Strided<u16> dq;
-  RowStatistics statistics;
+};
+
+struct QueryPassParams {
+  schedule::Schedule schedule;
+  RowOperands rows;
+  QuerySums sums;
+  Strided<u16> dq;
+  float scale;
 };
 
 struct KeyGradientParams {
@@ -82,6 +121,7 @@ struct KeyGradientParams {
   Strided<u16> dk;
   Strided<u16> dv;
   RowStatistics statistics;
+  QuerySums query_sums;  // if fused
 };
 
 struct SquaresParams {

@@ -41,7 +41,7 @@ class Consumer {
   FOVEATE_DEVICE void run() {
     for (auto work = shared_.work.first(); work; work = work.next()) {
       const schedule::WorkItem& item = work.item();
-      find_row_statistics(rows(item));
+      terms_ = find_row_terms<kElement, kVariant.value_dim>(params_.rows, rows(item));
       const rules::Visibility visibility = item.visibility(params_.common.schedule.tiling.band);
       logits_.begin(visibility, rows(item), item.columns);
       logits_.enter(item.sequence, {{item.head, item.head}});
@@ -75,40 +75,9 @@ class Consumer {
   }
 
  private:
-  using RowShare = kernels::RowShare<kVariant.value_dim>;
-
   FOVEATE_DEVICE int group_row() const { return warp_ / 4 * kGroupRows; }
   FOVEATE_DEVICE Both<Row> rows(const schedule::WorkItem& item) const {
     return kernels::thread_rows(item, Side::kQuery, warp_ * kWarpRows);
-  }
-
-  FOVEATE_DEVICE void find_row_statistics(const Both<Row>& mine) {
-    // All loads go out before the first use, so that they share one wait.
-    const auto shares = [&](const Strided<const u16>& tensor) {
-      return kernels::both(
-          [&](int half) { return RowShare(tensor.at(mine[half].position), mine[half].used); });
-    };
-    const auto numbers = [&](const Strided<const float>& tensor) {
-      return kernels::both([&](int half) {
-        return mine[half].used && tensor.data != nullptr ? *tensor.at(mine[half].position) : 0;
-      });
-    };
-    const Both<RowShare> out = shares(params_.out);
-    const Both<RowShare> dout = shares(params_.dout);
-    const Both<float> lse = numbers(params_.lse);
-    const Both<float> dlse = numbers(params_.dlse);
-    FOVEATE_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      terms_.shifts[half] = kernels::Shift::from_lse(lse[half]);
-      // A row without keys has an infinite LSE, whose gradient may well be NaN.
-      const bool has_keys = fabsf(lse[half]) != ptx::infinity();
-      terms_.deltas[half] = out[half].dot<kElement>(dout[half]) - (has_keys ? dlse[half] : 0);
-      if (mine[half].owned && kernels::thread_column() == 0) {
-        *params_.statistics.shift.at(mine[half].position) = terms_.shifts[half].value;
-        *params_.statistics.delta.at(mine[half].position) =
-            mine[half].faulty ? ptx::not_a_number() : terms_.deltas[half];
-      }
-    }
   }
 
   FOVEATE_DEVICE void add_block(int held, const Shared::KeyBlocks::Block& block) {
@@ -125,7 +94,7 @@ class Consumer {
     start_dots<kElement>(slopes, shared_.dout[held], group_row(), v);
     turns_.pass();
     finish_weights_and_slopes(weights, slopes, logits_, block, terms_,
-                              logits_.survivors<kKeys>(block.column));
+                              logits_.survivors<kKeys>(block.column), [] {});
     shared_.v_ring.release(step_);
     shared_.blocks.release(step_);
 

@@ -2,22 +2,22 @@
 // dP to the weights and dS.
 #pragma once
 
-#include "kernels/common/terms.cuh"
 #include "kernels/hopper/blocks.cuh"
+#include "kernels/hopper/row_terms.cuh"
 
 namespace foveate::hopper {
 
 using kernels::ColumnTerms;
-using kernels::RowTerms;
 
 // Takes two running products: `weights` holds the dot products, and `slopes`, started second, dP.
-// Leaves the weights before dropout, and the gradient of the scaled dot products.
-template <Variant kVariant, Side kSide, int kColumns, class Block, class Terms, class Survivors>
+// Leaves the weights before dropout, and the gradient of the scaled dot products. `midway()` comes
+// after the exponentials: a wait placed any later makes ptxas spill.
+template <Variant kVariant, Side kSide, int kColumns, class Block, class Terms, class Survivors, class Midway>
 FOVEATE_DEVICE void finish_weights_and_slopes(Fragment<kColumns>& weights,
                                               Fragment<kColumns>& slopes,
                                               const kernels::Logits<kVariant, kSide>& logits,
                                               const Block& block, const Terms& terms,
-                                              const Survivors& survivors) {
+                                              const Survivors& survivors, Midway midway) {
   const bool large = ptx::any_lane(terms.large());
   const auto centre = [&](Cell cell) {
     float& x = slopes.value[cell.index];
@@ -33,6 +33,7 @@ FOVEATE_DEVICE void finish_weights_and_slopes(Fragment<kColumns>& weights,
   });
   kernels::recompute_weights(weights, logits.units(), large,
                              [&](Cell cell) { return terms.shift(cell); });
+  midway();
   wait_for_products<0>(slopes);
   slopes.each([&](float& x, Cell cell) {
     if constexpr (!kVariant.softcap) centre(cell);

@@ -169,25 +169,49 @@ FOVEATE_DEVICE void start_weighted_sum(Fragment<padded(kDim)>& sum,
   ptx::wgmma_commit();
 }
 
+// Starts sum = left^T * right.
+template <Element kElement, int kRows, int kDim>
+FOVEATE_DEVICE void start_transposed_sum(Fragment<kDim>& sum, const Tile<kRows, kGroupRows>& left,
+                                         const Tile<kRows, kDim>& right) {
+  const ptx::Descriptor a = left.descriptor();
+  const ptx::Descriptor b = right.descriptor();
+  ptx::wgmma_begin();
+  FOVEATE_UNROLL
+  for (int step = 0; step < kRows / 16; ++step) {
+    ptx::Wgmma<kElement, kDim>::template from_shared<1, 1>(sum.value, a.at(left.row_step(step)),
+                                                           b.at(right.row_step(step)), step > 0);
+  }
+  ptx::wgmma_commit();
+}
+
+// Writes a warp's rows of `tile`, which start at `first_row`.
+template <Element kElement, int kRows, int kDim, int kColumns>
+FOVEATE_DEVICE void store_packed(Tile<kRows, kDim>& tile, int first_row,
+                                 const Packed<kElement, kColumns>& from) {
+  const u32 lane = ptx::lane();
+  FOVEATE_UNROLL
+  for (int step = 0; step < kColumns / 16; ++step) {
+    const u32* words = &from.value[4 * step];
+    ptx::store_matrices(tile.address() + step / 4 * tile.kPanelBytes + first_row * tile.kRowBytes +
+                            tile.offset(lane % 16, step % 4 * 2 + lane / 16),
+                        {words[0], words[1], words[2], words[3]});
+  }
+}
+
 // Sends a warp's rows through its own staging tile, so that no warp waits for another. The warp
 // calls ptx::wait_for_store_reads before it exits.
 template <Element kElement, int kDim>
 FOVEATE_DEVICE void store_rows_staged(const TensorMap& map, Tile<kWarpRows, kDim>& staging,
                                       const Window& window, const Fragment<padded(kDim)>& from,
                                       const Both<kernels::Finish>& finish) {
+  Packed<kElement, padded(kDim)> packed;
+  FOVEATE_UNROLL
+  for (int i = 0; i < packed.kSize; ++i) {
+    packed.value[i] = finish[i % 2].template word<kElement>(from, i % 2, i / 2);
+  }
   ptx::wait_for_store_reads();
   __syncwarp();
-  const u32 lane = ptx::lane();
-  FOVEATE_UNROLL
-  for (int step = 0; step < padded(kDim) / 16; ++step) {
-    ptx::Words x;
-    FOVEATE_UNROLL
-    for (int i = 0; i < 4; ++i)
-      x.word[i] = finish[i % 2].word<kElement>(from, i % 2, 2 * step + i / 2);
-    ptx::store_matrices(staging.address() + step / 4 * staging.kPanelBytes +
-                            staging.offset(lane % 16, step % 4 * 2 + lane / 16),
-                        x);
-  }
+  store_packed(staging, 0, packed);
   ptx::fence_async_reads();
   __syncwarp();
   if (ptx::elect()) staging.store(map, window);

@@ -75,6 +75,16 @@ struct alignas(16) Words {
   u32 word[4];
 };
 
+FOVEATE_DEVICE Words words_of(const float* x) {
+  return {
+      {__float_as_uint(x[0]), __float_as_uint(x[1]), __float_as_uint(x[2]), __float_as_uint(x[3])}};
+}
+
+FOVEATE_DEVICE void copy_floats(float* to, const Words& x) {
+  FOVEATE_UNROLL
+  for (int i = 0; i < 4; ++i) to[i] = __uint_as_float(x.word[i]);
+}
+
 FOVEATE_DEVICE Words load_global(const void* pointer) {
   Words x;
   asm volatile("ld.global.L1::no_allocate.v4.b32 {%0,%1,%2,%3}, [%4];"

@@ -60,6 +60,7 @@ void arrive_after_copies(u32 barrier);
 void prefetch_map(const void* map);
 void load_box(u32 to, const void* map, const int* corner, u32 barrier);
 void store_box(const void* map, const int* corner, u32 from);
+void add_floats(float* to, u32 from, u32 bytes);
 void commit_stores();
 void wait_for_stores(int still_running);
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <functional>
 #include <utility>
 
 #include "runtime/machine.hpp"
@@ -74,6 +75,15 @@ Copy later(Action action) {
   return running.block->in_flight.emplace_back(std::make_shared<Action>(std::move(action)));
 }
 
+void open_store(const char* source, u32 bytes, Action store) {
+  running.thread->open_stores.emplace_back(
+      [source, at_issue = std::vector(source, source + bytes), store = std::move(store)] {
+        require(std::equal(at_issue.begin(), at_issue.end(), source),
+                "shared memory changed between a store's issue and its wait");
+        store();
+      });
+}
+
 }  // namespace
 
 void copy_async(u32 to, const void* from, u32 bytes, u32 read) {
@@ -111,11 +121,18 @@ void store_box(const void* map, const int* corner, u32 from) {
   require(*std::min_element(corner, corner + TensorMap::kRank) >= 0,
           "a stored box starts at a negative coordinate");
   const Box box(map, corner, from);
-  const std::vector<char> at_issue(box.shared(), box.shared() + box.bytes());
-  running.thread->open_stores.emplace_back([box, at_issue] {
-    require(std::equal(at_issue.begin(), at_issue.end(), box.shared()),
-            "shared memory changed between a store's issue and its wait");
+  open_store(box.shared(), box.bytes(), [box] {
     box.each_chunk([](char* shared, char* global, i64 size) { std::memcpy(global, shared, size); });
+  });
+}
+
+void add_floats(float* to, u32 from, u32 bytes) {
+  require(reinterpret_cast<std::uintptr_t>(to) % kChunkBytes == 0 && bytes % kChunkBytes == 0,
+          "a bulk addition is misaligned");
+  const char* shared = shared_memory(from, bytes, kChunkBytes);
+  open_store(shared, bytes, [=] {
+    const auto* terms = reinterpret_cast<const float*>(shared);
+    std::transform(terms, terms + bytes / sizeof(float), to, to, std::plus{});
   });
 }
 

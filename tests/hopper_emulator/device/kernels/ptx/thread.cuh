@@ -80,6 +80,14 @@ struct alignas(16) Words {
   u32 word[4];
 };
 
+inline Words words_of(const float* x) {
+  Words words;
+  __builtin_memcpy(&words, x, sizeof(words));
+  return words;
+}
+
+inline void copy_floats(float* to, const Words& x) { __builtin_memcpy(to, &x, sizeof(x)); }
+
 template <class T>
 T* aligned(const void* pointer) {
   if (reinterpret_cast<u64>(pointer) % sizeof(T) != 0) emulator::fault("misaligned address");
