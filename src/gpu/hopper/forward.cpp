@@ -92,10 +92,15 @@ class ForwardPlan final : public Plan {
     if (merge_) params.partials = merge_->partials(buffers.workspace);
     if (config_.stage_output) params.out = operands.map(kOut, kWarpRows);
     if (config_.gathered) {
-      params.gathered = {
-          in_bytes(appended.q_layout, appended.q), in_bytes(problem_.layouts[kK], buffers.data[kK]),
-          in_bytes(problem_.layouts[kV], buffers.data[kV]), pages_of(problem_, buffers), problem_.kv_heads,
- schedule_.needs_table() ? 0 : 20000000 / (problem_.sequences * problem_.kv_heads * 2 * (problem_.head_dim + problem_.value_dim))};
+      params.gathered = {in_bytes(appended.q_layout, appended.q),
+                         in_bytes(problem_.layouts[kK], buffers.data[kK]),
+                         in_bytes(problem_.layouts[kV], buffers.data[kV]),
+                         pages_of(problem_, buffers),
+                         problem_.kv_heads,
+                         schedule_.needs_table()
+                             ? 0
+                             : 20000000 / (problem_.sequences * problem_.kv_heads * 2 *
+                                           (problem_.head_dim + problem_.value_dim))};
     } else {
       params.boxed = {operands.map(appended.q_layout, appended.q, config_.rows()),
                       operands.map(kK, config_.shape.columns),

@@ -33,7 +33,8 @@ gpu::KernelSpec spec(const std::string& kernel, const std::string& config,
 }  // namespace
 
 gpu::KernelSpec spec_of(const ForwardConfig& config) {
-  const auto& [variant, shape, stage_output, gathered, values_in_keys, halved, fp8_stages, wideners] = config;
+  const auto& [variant, shape, stage_output, gathered, values_in_keys, halved, fp8_stages,
+               wideners] = config;
   return spec("forward",
               "ForwardConfig" + braced(variant, spell(shape), stage_output, gathered,
                                        values_in_keys, halved, fp8_stages, wideners),
@@ -47,7 +48,8 @@ gpu::KernelSpec spec_of(const QueryGradientConfig& config) {
 
 gpu::KernelSpec spec_of(const KeyGradientConfig& config) {
   const auto& [variant, shape, paired, fused, staged] = config;
-  return spec("key_gradient", "KeyGradientConfig" + braced(variant, spell(shape), paired, fused, staged));
+  return spec("key_gradient",
+              "KeyGradientConfig" + braced(variant, spell(shape), paired, fused, staged));
 }
 
 gpu::KernelSpec spec_of(const QueryPassConfig& config) {

@@ -152,7 +152,8 @@ std::optional<KeyGradientConfig> fused_config(const Problem& problem, const Vari
   const int keys = typical.partners(Side::kQuery, typical.length(Side::kQuery) / 2).size();
   const bool narrow = variant.head_dim <= kPanelColumns;
   if (problem.deterministic || keys < kFewestKeys || widest(variant) > 128 ||
-      reads_directly(variant) || (narrow && (widest(variant) > kPanelColumns || !variant.plain()))) {
+      reads_directly(variant) ||
+      (narrow && (widest(variant) > kPanelColumns || !variant.plain()))) {
     return std::nullopt;
   }
   KeyGradientConfig config{variant, {2, narrow ? 128 : 64, 1, 2, 2}, false, true};

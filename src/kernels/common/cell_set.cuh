@@ -15,10 +15,6 @@ class CellSet {
     return (bits_[cell.half()] & 1U << cell.ordinal()) != 0;
   }
 
-  FOVEATE_DEVICE void add_if(bool condition, Cell cell) {
-    if (condition) bits_[cell.half()] |= 1U << cell.ordinal();
-  }
-
   // Makes a row the cells in `columns`, counted from the fragment's first.
   FOVEATE_DEVICE void assign(int half, Range columns) {
     bits_[half] =

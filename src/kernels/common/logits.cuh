@@ -112,12 +112,16 @@ class Logits {
   template <int kColumns>
   class Survivors {
    public:
-    FOVEATE_DEVICE bool has(Cell cell) const { return !kVariant.dropout || kept_.has(cell); }
+    FOVEATE_DEVICE bool has(Cell cell) const {
+      const int draw = cell.index / 8 * 2 + cell.index % 2;
+      const int place = 4 * draw + cell.index % 8 / 2;
+      return !kVariant.dropout || (bits_[place / 32] & 1U << place % 32) != 0;
+    }
     FOVEATE_DEVICE float keep(Cell cell, float x) const { return has(cell) ? x : 0; }
 
    private:
     friend Logits;
-    CellSet<kColumns> kept_;
+    u32 bits_[ceil_div(kColumns, 64)] = {};  // four for each draw
   };
 
   template <int kColumns>
@@ -126,20 +130,22 @@ class Logits {
     if constexpr (kVariant.dropout) {
       constexpr bool kQueries = kSide == Side::kQuery;
       FOVEATE_UNROLL
-      for (int draw = 0; draw < kColumns / 8; ++draw) {
+      for (int draw = kColumns / 8 - 1; draw >= 0; --draw) {
         const int first = draw / 2 * 8 + draw % 2;  // of its four cells
         const int other = column + thread_column() + Cell{first}.column();
         const rules::RandomBits drawn = rules::Dropout::draw(
             stream_, kQueries ? upper_token_ : other, kQueries ? other : upper_token_);
         FOVEATE_UNROLL
-        for (int i = 0; i < 4; ++i) {
+        for (int i = 3; i >= 0; --i) {
           const int down = i % 2 * 8;
           const int across = i / 2 * 8;
-          result.kept_.add_if(
-              params_.dropout.keeps(drawn, kQueries ? down : across, kQueries ? across : down),
-              Cell{first + 2 * i});
+          params_.dropout.shift_in(result.bits_[draw / 8], drawn, kQueries ? down : across,
+                                   kQueries ? across : down);
         }
       }
+      // Or the compiler would put off the draws, which can run under a product, until their use.
+      FOVEATE_UNROLL
+      for (u32& word : result.bits_) ptx::pin(word);
     }
     return result;
   }

@@ -142,7 +142,8 @@ struct KeyGradientConfig {
   FOVEATE_SHARED constexpr int shared_bytes() const {
     const int held = key_stages() * tile_bytes(rows(), variant.head_dim) +
                      shape.tile_stages * tile_bytes(rows(), variant.value_dim);
-    const int pool = 2 * tile_bytes(rows(), shape.columns) + (staged ? rows() * kPanelColumns * 4 : 0);
+    const int pool =
+        2 * tile_bytes(rows(), shape.columns) + (staged ? rows() * kPanelColumns * 4 : 0);
     const int statistics = round_up(shape.head_stages * shape.columns * 8, 1024);
     const int handover = paired ? kHandoverStages * kGroupRows * shape.columns * 2 : 0;
     return held + shape.stream_bytes(variant.head_dim, variant.value_dim) + (fused ? pool : 0) +

@@ -35,7 +35,8 @@ struct Producers {
         if ((EXP & 192) && ptx::elect()) {
           const auto fetch = [&](int ahead) {
             if (ahead >= left) return;
-            const Window next = streamed_window(item, Side::kKey, kv_head, block.column - ahead * kKeys);
+            const Window next =
+                streamed_window(item, Side::kKey, kv_head, block.column - ahead * kKeys);
             shared.keys.wide[0].prefetch(inputs.k, next);
             shared.values.wide[0].prefetch(inputs.v, next);
           };

@@ -155,11 +155,13 @@ class Producers {
     if (partials.count != nullptr && blockIdx.x == 0 && ptx::lane() == 0) {
       *partials.count = table->split_units * schedule.tiling.heads;
     }
-    shared.work.serve(schedule::Scheduler<kernels::WarpTeam, kTileShape>(
-                          schedule, table, blockIdx.x, gridDim.x, team),
-                      [&](const schedule::WorkItem& item) {
-                        if (item.splits > 1 && ptx::lane() == 0) partials.items[item.slot] = item;
-                      }, kRehearsals);
+    shared.work.serve(
+        schedule::Scheduler<kernels::WarpTeam, kTileShape>(schedule, table, blockIdx.x, gridDim.x,
+                                                           team),
+        [&](const schedule::WorkItem& item) {
+          if (item.splits > 1 && ptx::lane() == 0) partials.items[item.slot] = item;
+        },
+        kRehearsals);
   }
 
   FOVEATE_DEVICE static void produce(Shared& shared, const ForwardParams& params, int warp) {
@@ -174,8 +176,8 @@ class Producers {
     }
   }
 
-  // For the consumers, before their first item. A step of a small batch is bound by latency, so this
-  // starts its keys and values towards L2 without waiting for the schedule. It is only a hint.
+  // For the consumers, before their first item. A step of a small batch is bound by latency, so
+  // this starts its keys and values towards L2 without waiting for the schedule. It is only a hint.
   FOVEATE_DEVICE static void warm_up(const ForwardParams& params, int thread) {
     if (!(EXP & 192)) return;
     const GatheredInputs& inputs = params.gathered;
@@ -189,15 +191,18 @@ class Producers {
     constexpr int kBytes = kVariant.fp8 ? 1 : 2;
     const int stride = gridDim.x / batch.sequences * kThreads;
     FOVEATE_NO_UNROLL
-    for (u32 i = blockIdx.x / batch.sequences * kThreads + thread; i < length * inputs.kv_heads; i += stride) {
+    for (u32 i = blockIdx.x / batch.sequences * kThreads + thread; i < length * inputs.kv_heads;
+         i += stride) {
       const rules::Slot at = inputs.pages.locate({0, {}, {}, 0, entry, 0}, i / inputs.kv_heads);
       const Position row{at.entry, static_cast<int>(i % inputs.kv_heads), at.row};
       const auto fetch = [](const char* p, int bytes) {
         FOVEATE_UNROLL
         for (int b = 0; b < bytes; b += (EXP & 64) ? 128 : 256) {
 #ifdef __CUDACC__
-          if (EXP & 64) asm volatile("prefetch.global.L2 [%0];" ::"l"(p + b));
-          else asm volatile("{.reg .b32 t; ld.volatile.global.L2::256B.b32 t, [%0];}" ::"l"(p + b));
+          if (EXP & 64)
+            asm volatile("prefetch.global.L2 [%0];" ::"l"(p + b));
+          else
+            asm volatile("{.reg .b32 t; ld.volatile.global.L2::256B.b32 t, [%0];}" ::"l"(p + b));
 #endif
         }
       };
@@ -229,7 +234,8 @@ class Producers {
         if (left < work.blocks()) block.addresses(head, rows);
         block.look_up(first_key + (left - 1) * kKeys);
         if (left == work.blocks()) continue;
-        if (kLeads && work.count() >= kRehearsals) shared.work.report_blocks_left(left + 1, work.blocks());
+        if (kLeads && work.count() >= kRehearsals)
+          shared.work.report_blocks_left(left + 1, work.blocks());
         if constexpr (kVariant.fp8) {
           gather_next<kDim>(stream.narrow_ring, stream.narrow, step++, rows);
         } else {

@@ -331,7 +331,9 @@ class Consumer {
   FOVEATE_DEVICE Both<Row> rows(const schedule::WorkItem& item) const {
     return kernels::thread_rows(item, Side::kKey, warp_ * kWarpRows);
   }
-  FOVEATE_DEVICE const auto& pooled_keys() const { return shared_.k[shared_.k_ring.stage(pooled_)]; }
+  FOVEATE_DEVICE const auto& pooled_keys() const {
+    return shared_.k[shared_.k_ring.stage(pooled_)];
+  }
   FOVEATE_DEVICE const auto& q() const { return shared_.q[shared_.q_ring.stage(step_)]; }
   FOVEATE_DEVICE const auto& dout() const { return shared_.dout[shared_.dout_ring.stage(step_)]; }
   FOVEATE_DEVICE const auto& terms() const { return shared_.terms[shared_.q_ring.stage(step_)]; }

@@ -73,8 +73,8 @@ struct RowOperands {
   RowStatistics statistics;
 };
 
-// dQ in fp32, while key tiles add to it. A slab is 16 queries by 64 columns in the order of a warp's
-// registers: four floats of each lane, then the next four.
+// dQ in fp32, while key tiles add to it. A slab is 16 queries by 64 columns in the order of a
+// warp's registers: four floats of each lane, then the next four.
 struct QuerySums {
   static constexpr int kSlabRows = 16;
   static constexpr int kSlabFloats = kSlabRows * 64;
