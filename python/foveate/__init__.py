@@ -3,21 +3,26 @@
 # PyTorch loads first, so that the library binds to its OpenMP runtime and shares its threads.
 import torch as _torch  # noqa: F401
 
-from foveate import _native, _nvidia_wheels
+from foveate import _native, _nvidia_wheels, _provider, distributed, transformers
 from foveate._attention import attention, attention_with_cache
 from foveate._dynamic_mask import dynamic_mask_attention
 from foveate._masks import summarize_mask
 from foveate._merge import merge
+from foveate._sdpa import scaled_dot_product_attention
 
 __all__ = [
     "__version__",
     "attention",
     "attention_with_cache",
+    "distributed",
     "dynamic_mask_attention",
     "merge",
+    "scaled_dot_product_attention",
     "summarize_mask",
+    "transformers",
 ]
 
 __version__: str = _native.version()
 
 _nvidia_wheels.register_library_folders()
+_provider.register()

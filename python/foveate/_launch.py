@@ -84,10 +84,12 @@ def forward(
     options: Options,
     want_lse: bool,
     weights_lengths: Sequence[int] | None,
+    out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Returns the output, the LSE and the weights for the `inputs` q, k and v."""
     q, k, v = inputs
-    out = allocate(q, out_shape(q, v))
+    if out is None:
+        out = allocate(q, out_shape(q, v))
     tensors = {"q": q, "k": k, "v": v, "out": out, **operands}
     lse = weights = None
     if weights_lengths is not None:

@@ -9,6 +9,7 @@ Clock = Callable[[Callable[[], object]], list[float]]
 """Runs a call several times, and gives samples of the seconds that it takes."""
 
 _SAMPLES = 6
+_LONG_SAMPLES = 2
 _REST_SECONDS = 0.05
 _FLUSH_BYTES = 256 << 20  # several times any GPU's L2 cache
 _HEAD_START_CYCLES = 4_000_000
@@ -39,6 +40,17 @@ def gpu_clock(call: Callable[[], object]) -> list[float]:
 def wall_clock(call: Callable[[], object]) -> list[float]:
     """Elapsed time of a call that has finished its work when it returns."""
     return [_mean_seconds(call, 1) for _ in range(_SAMPLES)]
+
+
+def step_clock(call: Callable[[], object]) -> list[float]:
+    """Elapsed time of a long call with its work on the GPU, including any wait for the host."""
+
+    def finished() -> None:
+        call()
+        torch.cuda.synchronize()
+
+    torch.cuda.synchronize()
+    return [_mean_seconds(finished, 1) for _ in range(_LONG_SAMPLES)]
 
 
 def host_clock(call: Callable[[], object]) -> list[float]:

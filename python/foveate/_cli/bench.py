@@ -98,6 +98,8 @@ def _choose_cases(names: Sequence[str], text: str, device: torch.device) -> list
         if name not in suites:
             raise UsageError(f"no suite {name!r} on {device.type}; choose from {', '.join(suites)}")
     cases = [case for name in dict.fromkeys(names or suites) for case in suites[name](device)]
+    if not cases:
+        raise UsageError(f"{', '.join(names)} needs transformers: pip install transformers")
     chosen = [case for case in cases if all(word in case.title for word in text.split())]
     if not chosen:
         raise UsageError(f"--filter {text!r} matches no row; one is named {cases[0].title!r}")

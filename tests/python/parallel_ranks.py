@@ -1,0 +1,144 @@
+"""What each rank does in the tests of context parallelism.
+
+    torchrun --nproc-per-node 4 parallel_ranks.py FILE    # a FILE that doesn't exist yet
+
+Every check runs in a group of all ranks, and in groups of each smaller size that leave rank 0 out.
+"""
+
+import datetime
+import itertools
+import os
+import re
+import sys
+
+import torch
+import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
+
+from cases import dense, packed
+from foveate.distributed import all_to_all_attention, ring_attention, shard, unshard
+from harness import assert_same_bits, expect
+
+MODES = (ring_attention, all_to_all_attention)
+SIZES = {"heads": 12, "kv_heads": 2, "dim": 64}
+CAUSAL = dense(2, 48, 48, causal=True, **SIZES)
+SHARED_CASES = (
+    CAUSAL,
+    CAUSAL.but(kv_heads=12, dim_v=24, softcap=2.0, sinks=True, scale=0.2, dtype=torch.float16),
+    dense(1, 24, 72, **SIZES | {"kv_heads": 3}),
+    dense(1, 0, 0, causal=True, **SIZES),
+)
+ALL_TO_ALL_CASES = (
+    CAUSAL.but(window=(9, 0), chunk=20, alibi="bh"),
+    packed((30, 0, 11, 7), (30, 0, 11, 7), causal=True, **SIZES),
+)
+
+
+def run(mode, case, inputs, group):
+    """Both passes over this rank's parts. Returns whole results."""
+    whole = [case.batched(x) for x in (inputs.q, inputs.k, inputs.v, inputs.dout)]
+    *leaves, dout = (shard(x, group=group).requires_grad_() for x in whole)
+    options = {name: x for name, x in case.rules().items() if x is not None} | inputs.rules
+    if case.packed:
+        options["cu_seqlens"] = inputs.indices["cu_seqlens_q"]
+    if case.sinks:
+        options["sinks"] = options["sinks"].clone().requires_grad_()
+    out = mode(*leaves, group=group, **options, deterministic=True)
+    out.backward(dout)
+    parts = zip(("out", "dq", "dk", "dv"), (out, *(x.grad for x in leaves)), strict=True)
+    results = {name: unshard(x, group=group) for name, x in parts}
+    if case.sinks:
+        results["dsinks"] = options["sinks"].grad
+        dist.all_reduce(results["dsinks"], group=group)
+    return {name: x[0] if case.packed else x for name, x in results.items()}
+
+
+def check_results(group, device="cpu", cases=SHARED_CASES, more=ALL_TO_ALL_CASES):
+    for case in (*cases, *more):
+        inputs = case.inputs(device)
+        expectation = expect(case, inputs)
+        for mode in MODES if case in cases else [all_to_all_attention]:
+            expectation.assert_met_by(run(mode, case, inputs, group))
+
+
+def check_wrapped(group, wrap):
+    """`wrap` turns a mode into a function that must give the same bits."""
+    for mode in MODES:
+        wrapped = wrap(mode)
+        for case in (CAUSAL, dense(2, 24, 24, causal=True, **SIZES)):
+            want, got = (run(f, case, case.inputs(), group) for f in (mode, wrapped))
+            assert_same_bits(got, want, mode.__name__)
+
+
+def checkpointed_under_autocast(mode):
+    def function(*tensors, **options):
+        with torch.autocast("cpu", torch.bfloat16):
+            return checkpoint(mode, *(x.float() for x in tensors), use_reentrant=False, **options)
+
+    return function
+
+
+def assert_raises(message, function, *arguments, **options):
+    try:
+        function(*arguments, **options)
+    except (ValueError, TypeError) as error:
+        assert re.search(message, str(error)), error
+    else:
+        raise AssertionError(f"expected an error that says {message!r}")
+
+
+def check_errors(group):
+    """Every rank raises, and the group works afterwards."""
+    last = group.size() - 1
+    odd = group.rank() == last
+    x, longer = torch.zeros(1, 4, 12, 8), torch.zeros(1, 6, 12, 8)
+    for mode in MODES:
+        message = rf"k is .*\(1, 6, 12, 8\).* on rank {last} of the group, but .*\(1, 4, 12, 8\)"
+        assert_raises(message, mode, x, longer if odd else x, x, group=group)
+        assert_raises("v is None on rank", mode, x, x, None if odd else x, group=group)
+        assert_raises("causal is True on rank", mode, x, x, x, causal=odd, group=group)
+        assert_raises("with a gradient", mode, x.clone().requires_grad_(odd), x, x, group=group)
+        assert_raises("with an even length", mode, x[:, :3], x, x, group=group)
+        assert_raises("dim", mode, x, x[..., :4], x, group=group)
+    assert_raises("function is", MODES[odd], x, x, x, group=group)
+    assert_raises("expected a multiple of the", MODES[1], *[x[:, :, :1]] * 3, group=group)
+    assert_raises("x is .* on rank", unshard, longer if odd else x, group=group)
+    assert_raises("twice the number of ranks", shard, torch.zeros(1, 5), group=group)
+
+
+def peak_bytes(mode, group):
+    """The most memory that both passes hold at once, for sequences of a fixed whole length."""
+    leaves = [torch.zeros(1, 384 // group.size(), 12, 64).requires_grad_() for _ in "qkv"]
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        mode(*leaves, group=group, causal=True).sum().backward()
+    events = [x for x in profile.kineto_results.events() if x.name() == "[memory]"]
+    changes = [x.nbytes() for x in sorted(events, key=lambda x: x.start_ns())]
+    return max(itertools.accumulate(changes))
+
+
+def main(file):
+    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    patience = datetime.timedelta(seconds=120)
+    dist.init_process_group("gloo", f"file://{file}", patience, ranks, rank)
+    groups = {size: dist.new_group(range(ranks - size, ranks)) for size in range(1, ranks)}
+    groups[ranks] = dist.group.WORLD
+    mine = {size: group for size, group in groups.items() if rank >= ranks - size}
+
+    peaks = {}
+    for size, group in sorted(mine.items(), reverse=True):
+        if size > 1:
+            check_errors(group)
+            peaks[size] = [peak_bytes(mode, group) for mode in MODES]
+        check_results(group)
+    if 4 in peaks and 2 in peaks:
+        assert all(four < 0.7 * two for four, two in zip(peaks[4], peaks[2], strict=True)), peaks
+    if 2 in mine:
+        check_wrapped(mine[2], checkpointed_under_autocast)
+        options = {"backend": "aot_eager", "fullgraph": True, "dynamic": True}
+        check_wrapped(mine[2], lambda mode: torch.compile(mode, **options))
+    print(f"rank {rank} passed in groups of {sorted(mine)}, with peaks of {peaks}", flush=True)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

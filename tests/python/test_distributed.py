@@ -1,0 +1,78 @@
+"""Context parallelism: several gloo ranks under torchrun, and one rank in this process."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import foveate
+import parallel_ranks
+from foveate._options import make_options
+from foveate.distributed import _all_to_all, _ring
+from parallel_ranks import CAUSAL, MODES
+
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+
+
+def test_groups_of_up_to_four_ranks_match_one_process(tmp_path):
+    # Files stand in for torchrun's and PyTorch's stores, which would listen on every interface.
+    meeting = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--local-addr=127.0.0.1"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=4", *meeting]
+    script = [parallel_ranks.__file__, tmp_path / "ranks"]
+    settings = LOOPBACK | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "OMP_NUM_THREADS": "1"}
+    result = subprocess.run(
+        [*torchrun, f"--rdzv-endpoint={tmp_path / 'agents'}", *script],
+        env=os.environ | settings,
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr[-6000:]
+    assert "rank 3 passed in groups of [1, 2, 3, 4]" in result.stdout
+
+
+@pytest.fixture
+def group(device, monkeypatch):
+    for name, value in LOOPBACK.items():
+        monkeypatch.setenv(name, value)
+    backend = "gloo" if device == "cpu" else "nccl"
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    yield dist.group.WORLD
+    dist.destroy_process_group()
+
+
+def test_one_rank_in_the_default_group(device, group):
+    parallel_ranks.check_results(None, device, [CAUSAL], [])
+
+
+@pytest.mark.cpu_only
+def test_the_ops_pass_opcheck(group):
+    q, k, v = (torch.randn(1, 6, 2, 8, requires_grad=True) for _ in "qkv")
+    sinks = torch.randn(2, requires_grad=True)
+    name, options = group.group_name, make_options(None, None, None, True, True)
+    torch.library.opcheck(_ring.forward_op, (q, k, v, name, True, sinks, *options))
+    torch.library.opcheck(_all_to_all.exchange_op, ([q, k, v], True, name, True))
+    out, lse = _ring.forward_op(q, k, v, name, False, sinks, *options)
+    tensors = [x.detach() for x in (q, k, v, out, lse, out)]
+    torch.library.opcheck(_ring.backward_op, (*tensors, name, sinks.detach(), *options))
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("mode", MODES)
+def test_export(group, mode):
+    class Model(torch.nn.Module):
+        def forward(self, q):
+            return mode(q, q, q, causal=True)
+
+    q = torch.randn(1, 6, 2, 8)
+    assert torch.equal(torch.export.export(Model(), (q,)).module()(q), Model()(q))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_no_process_group_is_named(mode):
+    with pytest.raises(RuntimeError, match="init_process_group"):
+        mode(*[torch.zeros(1, 2, 1, 8)] * 3)
+    with pytest.raises(ValueError, match="a process group that holds this rank"):
+        foveate.distributed.shard(torch.zeros(1, 2), group=dist.GroupMember.NON_GROUP_MEMBER)
