@@ -27,7 +27,7 @@ def joined(group: "ProcessGroup | None") -> "ProcessGroup":
 
 
 def named(name: Any) -> "ProcessGroup":
-    return dist.distributed_c10d._resolve_process_group(name)
+    return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined]
 
 
 def agreed_inputs(

@@ -41,7 +41,7 @@ def attend(
         if mask.is_floating_point():
             bias = mask if bias is None else bias + mask
         pattern = Pattern(mask=None if mask.is_floating_point() else mask.bool())
-    options = pattern.arguments(module.training, q.device) | {
+    options: dict[str, Any] = pattern.arguments(module.training, q.device) | {
         "scale": scaling,
         "softcap": kwargs.get("softcap"),
         "sinks": kwargs.get("s_aux"),
@@ -53,7 +53,7 @@ def attend(
     if offsets and (want_weights or bias is not None):  # Both are indexed by position in the row.
         options["mask"] = _same_sequence(offsets, q, k)
     elif offsets:
-        out = attention(*(x.flatten(0, 1) for x in (q, k, v)), **options, **offsets)
+        out = attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), **options | offsets)
         return out.unflatten(0, q.shape[:2]), None
     results = attention(q, k, v, **options, return_weights=want_weights)
     return results if want_weights else (results, None)

@@ -90,7 +90,7 @@ def make_mask(
     if isinstance(q_offset, Tensor):
         q_offset = q_offset.clone()  # A static cache counts on in place.
     shape = (batch_size, q_length, kv_length)
-    arguments = (*shape, q_offset, kv_offset, mask_function, attention_mask)
+    arguments: tuple[Any, ...] = (*shape, q_offset, kv_offset, mask_function, attention_mask)
     settings: dict[str, Any] = {
         "allow_is_causal_skip": False,
         "use_vmap": use_vmap,
