@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import foveate
 
@@ -11,6 +12,7 @@ transformers = pytest.importorskip("transformers")
 foveate.transformers.register()
 
 LENGTH, WINDOW = 24, 7
+BATCHES = ("full", "ones", "right", "left", "holes", "packed")
 SIZES = {
     "vocab_size": 99,
     "hidden_size": 64,
@@ -128,3 +130,18 @@ def assert_generates_like_eager(model, batch, twin=None, **options):
     got, want = (x.generate(**batch, **options) for x in (model, twin or eager_twin(model)))
     assert torch.equal(got.sequences, want.sequences)
     assert_near([torch.stack(got.logits)], [torch.stack(want.logits)])
+
+
+class Squares(TorchDispatchMode):
+    """Records the ops whose results hold a value for each query and key."""
+
+    def __init__(self):
+        super().__init__()
+        self.ops = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        shape = result.shape[2:] if isinstance(result, torch.Tensor) else ()
+        if shape in ((LENGTH, LENGTH), (LENGTH, LENGTH + 1)) and 0 not in result.stride()[2:]:
+            self.ops.append(func)
+        return result

@@ -5,14 +5,15 @@ import itertools
 import pytest
 import torch
 from torch.nn.attention import SDPBackend
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import models
 from foveate import _launch
 from foveate._bench import llama
 from foveate.transformers import _attention
 from models import (
+    BATCHES,
     LENGTH,
+    Squares,
     assert_like_eager,
     assert_near,
     eager_twin,
@@ -22,7 +23,6 @@ from models import (
     transformers,
 )
 
-BATCHES = ("full", "ones", "right", "left", "holes", "packed")
 RULED = ("llama", "mistral", "gemma2", "gpt_oss")
 
 
@@ -178,21 +178,6 @@ def test_without_a_mask_the_keywords_rule():
         torch.testing.assert_close(got, want.transpose(1, 2))
     with pytest.raises(NotImplementedError, match="Module's indices"):
         _attention.attend(torch.nn.Module(), q, k, v, None, indices=distance)
-
-
-class Squares(TorchDispatchMode):
-    """Records the ops whose results hold a value for each query and key."""
-
-    def __init__(self):
-        super().__init__()
-        self.ops = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **kwargs or {})
-        shape = result.shape[2:] if isinstance(result, torch.Tensor) else ()
-        if shape in ((LENGTH, LENGTH), (LENGTH, LENGTH + 1)) and 0 not in result.stride()[2:]:
-            self.ops.append(func)
-        return result
 
 
 @pytest.mark.parametrize("kind", BATCHES)

@@ -3,7 +3,9 @@
 Importing this module doesn't import transformers.
 """
 
-__all__ = ["register"]
+import torch
+
+__all__ = ["register", "use_dynamic_mask_attention"]
 
 _NAME = "foveate"
 
@@ -16,3 +18,29 @@ def register() -> None:
 
     AttentionInterface.register(_NAME, _attention.attend)
     AttentionMaskInterface.register(_NAME, _masks.make_mask)
+
+
+def use_dynamic_mask_attention(model: torch.nn.Module) -> None:
+    """Switches a Doge model, in place, to `foveate.dynamic_mask_attention`, which is linear.
+
+    Its parameters and checkpoints stay as they are.
+
+    Args:
+        model: Any module that holds Doge's attention layers.
+    """
+    from transformers.models.doge.modeling_doge import DogeAttention
+
+    from foveate.transformers._doge import LinearDogeAttention
+
+    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+    layers = [x for x in modules if type(x) in (DogeAttention, LinearDogeAttention)]
+    if not layers:
+        raise ValueError(
+            f"model is a {type(model).__name__} without a DogeAttention layer; "
+            "expected one of transformers' own Doge models"
+        )
+    register()
+    for layer in layers:
+        layer.__class__ = LinearDogeAttention
+        assert isinstance(layer, LinearDogeAttention)
+        layer.config._attn_implementation = _NAME

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from foveate import _options
 from foveate._attention import attention
+from foveate._dynamic_mask import dynamic_mask_attention
 from foveate.transformers._masks import LazyMask
 from foveate.transformers._patterns import Pattern
 
@@ -29,11 +30,14 @@ def attend(
         if kwargs.get(name) is not None:
             _options.unsupported(f"{type(module).__name__}'s {name}")
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+    if "key_scores_pattern" in kwargs:
+        assert attention_mask is not None
+        return _attend_by_scores(module, (q, k, v), attention_mask, dropout, scaling, kwargs), None
     want_weights = bool(kwargs.get("output_attentions"))
     bias = kwargs.get("position_bias")
 
-    pattern = pattern_of(module, attention_mask, q, k, kwargs)
-    offsets = {} if pattern is None else packed_offsets(pattern, q, kwargs)
+    pattern = _pattern_of(module, attention_mask, q, k, kwargs)
+    offsets = {} if pattern is None else _packed_offsets(pattern, q, kwargs)
     if pattern is None:
         assert attention_mask is not None
         mask = _fitted(attention_mask, k.size(1))
@@ -59,7 +63,37 @@ def attend(
     return results if want_weights else (results, None)
 
 
-def pattern_of(
+def _attend_by_scores(
+    module: Any,
+    inputs: tuple[Tensor, Tensor, Tensor],
+    scores: Tensor,
+    dropout: float,
+    scaling: float | None,
+    kwargs: dict[str, Any],
+) -> Tensor:
+    """Doge's linear path. `scores` is (batch, heads, 1, len_k), with each KV head's repeated."""
+    q, k, v = inputs
+    pattern = kwargs["key_scores_pattern"]
+    if dropout or pattern.window or pattern.chunk:
+        raise NotImplementedError(
+            "Doge's linear path takes no attention_dropout or sliding_window; "
+            "leave out use_dynamic_mask_attention"
+        )
+    scores = scores[:, :: q.size(2) // k.size(2), 0]
+    options = pattern.arguments(module.training, q.device)
+    del options["window"], options["chunk"]
+    if "mask" in options:
+        options["key_mask"] = options.pop("mask")[:, 0, 0]
+    options |= {"keep": module.keep_window_size, "scale": scaling}
+    offsets = _packed_offsets(pattern, q, kwargs)
+    if offsets:
+        q, k, v = (x.flatten(0, 1) for x in inputs)
+        scores = scores.transpose(0, 1).flatten(1)
+    out: Tensor = dynamic_mask_attention(q, k, v, scores, **options | offsets)
+    return out.unflatten(0, inputs[0].shape[:2]) if offsets else out
+
+
+def _pattern_of(
     module: torch.nn.Module, mask: Tensor | None, q: Tensor, k: Tensor, kwargs: dict[str, Any]
 ) -> Pattern | None:
     """None if the mask's values must be read."""
@@ -74,7 +108,7 @@ def pattern_of(
     return mask.pattern if (batch, len_q, len_k) == (*q.shape[:2], k.size(1)) else None
 
 
-def packed_offsets(pattern: Pattern, q: Tensor, kwargs: dict[str, Any]) -> dict[str, Tensor]:
+def _packed_offsets(pattern: Pattern, q: Tensor, kwargs: dict[str, Any]) -> dict[str, Tensor]:
     """The `cu_seqlens_*` of a packed batch. As with FlashAttention, padding takes precedence."""
     offsets = [kwargs.get("cu_seq_lens_q"), kwargs.get("cu_seq_lens_k")]
     if any(x is None for x in offsets) or pattern.mask is not None or pattern.filled is not None:

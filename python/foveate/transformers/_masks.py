@@ -102,7 +102,7 @@ def make_mask(
     if rules is not None:
         pattern = _patterns.pattern_of(rules, shape, q_offset, kv_offset, attention_mask, device)
     if pattern is None:
-        pattern = Pattern(mask=masking_utils.sdpa_mask(*arguments, **settings))
+        pattern = Pattern(mask=masking_utils.sdpa_mask(*arguments, **settings), ruled=False)
     elif allow_is_bidirectional_skip and pattern.mask is None and pattern.window is None:
         return None
     build = functools.partial(masking_utils.eager_mask, *arguments, dtype=dtype, **settings)

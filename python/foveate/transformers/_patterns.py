@@ -22,6 +22,7 @@ class Pattern:
     window: tuple[int, int | None] | None = None
     chunk: int | None = None
     mask: Tensor | None = None  # bool, with four axes: padded keys, or a pattern without a rule
+    ruled: bool = True  # `mask` holds no more than the padding
     filled: Tensor | None = None  # (batch): the keys up to the last query, if a cache has more
     ends: Tensor | None = None  # (batch): the keys up to the last that isn't padding
     right_padded: bool = False  # `ends` says all that `mask` does
