@@ -21,6 +21,7 @@ NEED_CUDA_MEMORY = {"test_memory_beyond_the_results"}
 # Each further pair of dims and dtype costs three compilations, so these keep to a few.
 QUICK = {
     "test_a_bad_length_makes_only_its_sequence_nan",
+    "test_a_bundle_gives_the_same_bits",
     "test_a_neighbouring_sequence_never_shows",
     "test_any_scale",
     "test_close_scores_near_1e5",
@@ -29,9 +30,11 @@ QUICK = {
     "test_each_cache_kernel_briefly",
     "test_each_kernel_briefly",
     "test_each_rule_s_kernel_briefly",
+    "test_embedded_kernels_give_the_same_bits",
     "test_empty_problems",
     "test_empty_tiles_under_each_schedule",
     "test_features_combined[0]",
+    "test_forbidding_compiles_leaves_the_cache",
     "test_gradient_through_lse",
     "test_many_keys_briefly",
     "test_merged_parts_equal_attention_over_all_keys",

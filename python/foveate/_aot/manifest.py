@@ -222,7 +222,8 @@ def _text(module: str, values: dict[str, Value]) -> str:
             values.pop(key.name, None)
     if values.get("dtype") == "fp32":  # where every bias is in the inputs' dtype
         values.pop("fp32_bias", None)
-    return " ".join([module, *(f"{name}={str(value).lower()}" for name, value in values.items())])
+    pairs = [f"{name}={str(values[name]).lower()}" for name in release().keys if name in values]
+    return " ".join([module, *pairs])
 
 
 def _shown(value: object) -> str:

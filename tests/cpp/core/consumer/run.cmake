@@ -1,4 +1,5 @@
-# Script: installs BUILD, then builds the manual's example and compares what it prints.
+# Script: installs BUILD, then builds the manual's example and those of examples/native against it,
+# and compares what they print.
 cmake_minimum_required(VERSION 3.24)
 
 function(run)
@@ -23,3 +24,16 @@ run(${work}/build/example)
 if(NOT output STREQUAL promised)
   message(FATAL_ERROR "The manual promises ${promised} but the example printed ${output}")
 endif()
+
+run(${CMAKE_COMMAND} -S ${SOURCE}/examples/native -B ${work}/native -G ${GENERATOR}
+  -DCMAKE_MAKE_PROGRAM=${MAKE_PROGRAM} -DCMAKE_PREFIX_PATH=${work}/prefix
+  -DCMAKE_C_FLAGS=${FLAGS} -DCMAKE_CXX_FLAGS=${FLAGS})
+run(${CMAKE_COMMAND} --build ${work}/native)
+function(expect program ending)
+  run(${work}/native/${program} cpu)
+  if(NOT output MATCHES "${ending}$")
+    message(FATAL_ERROR "${program} should end with ${ending} but printed ${output}")
+  endif()
+endfunction()
+expect(prefill "token 0: 0.0\ntoken 100: 50.0\ntoken 200: 100.0\n")
+expect(decode "token 0: 0\ntoken 50: 50\ntoken 100: 100\n")

@@ -1,0 +1,107 @@
+"""Runs `foveate build`, and calls the libraries that it makes through their C API."""
+
+import ctypes
+import json
+from pathlib import Path
+
+import torch
+
+from foveate import _launch
+from foveate._cli import main
+
+FIXTURES = Path(__file__).resolve().parent.parent / "fixtures"
+UNSUPPORTED, UNAVAILABLE = 4, 6
+DTYPES = {torch.float32: 1, torch.float16: 2, torch.bfloat16: 3}
+
+
+def manifest(namespace="mine", architectures=("cpu",), modules=("forward",), **variants):
+    top = {"namespace": namespace, "architectures": architectures, "modules": modules}
+    top_lines, table_lines = (
+        "".join(f"{key} = {json.dumps(value)}\n" for key, value in table.items())
+        for table in (top, variants)
+    )
+    return f"{top_lines}\n[[variants]]\n{table_lines}" if variants else top_lines
+
+
+def build(folder, text, *options):
+    """Builds into folder/out, and returns the exit status."""
+    (folder / "manifest.toml").write_text(text)
+    return main(["build", str(folder / "manifest.toml"), f"--output-dir={folder}/out", *options])
+
+
+class Tensor(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", ctypes.c_size_t),
+        ("data", ctypes.c_void_p),
+        ("dtype", ctypes.c_int32),
+        ("rank", ctypes.c_int32),
+        ("shape", ctypes.c_int64 * 4),
+        ("strides", ctypes.c_int64 * 4),
+    )
+
+
+class Problem(ctypes.Structure):
+    """The first fields of foveate_problem. The library gives the rest their defaults."""
+
+    _fields_ = (
+        ("struct_size", ctypes.c_size_t),
+        *((name, ctypes.c_int32) for name in ("direction", "device_type", "index", "threads")),
+        ("tensors", ctypes.POINTER(Tensor) * 14),
+        ("scale", ctypes.c_double),
+        *((name, ctypes.c_int64) for name in ("window_left", "window_right", "chunk")),
+        *((name, ctypes.c_int32) for name in ("causal", "deterministic")),
+    )
+
+
+class StatusError(Exception):
+    def __init__(self, status, message):
+        super().__init__(message)
+        self.status = status
+
+
+class Library:
+    def __init__(self, file, namespace):
+        self.handle = ctypes.CDLL(str(file))
+        self.namespace = namespace
+
+    @classmethod
+    def built_in(cls, folder, namespace="mine"):
+        return cls(folder / "out" / "lib" / f"lib{namespace}.so", namespace)
+
+    def call(self, name, *arguments, returns=ctypes.c_int32):
+        function = self.handle[f"{self.namespace}_{name}"]
+        function.restype = returns
+        return function(*arguments)
+
+    def check(self, name, *arguments):
+        if status := self.call(name, *arguments):
+            raise StatusError(status, self.call("last_error", returns=ctypes.c_char_p).decode())
+
+    def attention(self, q, k, v, causal=True, claim_gpu=False):
+        gpu, stream, _ = _launch.place_of("q", q)
+        out = torch.full_like(q, torch.nan)
+        problem = Problem()
+        self.check("problem_init", ctypes.byref(problem), ctypes.c_size_t(ctypes.sizeof(problem)))
+        problem.device_type = gpu >= 0 or claim_gpu
+        problem.causal = causal
+        for i, x in enumerate((q, k, v, out)):
+            fields = (x.data_ptr(), DTYPES[x.dtype], 4, (*x.shape,), x.stride())
+            problem.tensors[i] = ctypes.pointer(Tensor(ctypes.sizeof(Tensor), *fields))
+
+        plan = ctypes.c_void_p()
+        self.check("plan_create", ctypes.byref(problem), ctypes.byref(plan))
+        size = self.call("plan_workspace_size", plan, returns=ctypes.c_size_t)
+        workspace = q.new_full((size + 256,), 0xFF, dtype=torch.uint8)
+        start = workspace.data_ptr() + -workspace.data_ptr() % 256
+        place = ctypes.c_void_p(start), ctypes.c_size_t(size), ctypes.c_void_p(stream)
+        self.check("plan_run", plan, ctypes.byref(problem), *place)
+        self.call("plan_destroy", plan, returns=None)
+        return out
+
+
+def inputs(dim, dtype=torch.float32, len_q=20, len_k=20, device="cpu"):
+    generator = torch.Generator().manual_seed(dim)
+    return [
+        torch.randn(2, length, heads, dim, generator=generator).to(device, dtype)
+        for length, heads in ((len_q, 4), (len_k, 2), (len_k, 2))
+    ]

@@ -1,0 +1,87 @@
+"""Kernels that were built ahead of time, running on a GPU where nothing can be compiled."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import foveate
+from builds import FIXTURES, UNAVAILABLE, Library, StatusError, build, inputs, manifest
+from foveate import _native
+
+MANIFEST = manifest(architectures=["sm_90a"], dtype=["bf16"], head_dim=[128], causal=[True])
+
+
+@pytest.fixture
+def problems(gpu):
+    """A prefill and a decoding step, each with the result of kernels compiled at run time."""
+    lengths = [(150, 150), (1, 1500)]
+    all_tensors = [inputs(128, torch.bfloat16, *pair, device=gpu) for pair in lengths]
+    return [(tensors, foveate.attention(*tensors, causal=True)) for tensors in all_tensors]
+
+
+@pytest.fixture
+def lose_the_compiler(tmp_path, monkeypatch):
+    def lose():
+        monkeypatch.setenv("FOVEATE_NVRTC", "/nowhere")
+        monkeypatch.setenv("FOVEATE_CACHE_DIR", str(tmp_path / "cache"))
+
+    return lose
+
+
+@pytest.fixture
+def fresh(tmp_path):
+    """The full library as a new process has it, with no kernel loaded."""
+    original = Path(_native.__file__).with_name("libfoveate.so")
+    return Library(shutil.copy(original, tmp_path), "foveate")
+
+
+def test_embedded_kernels_give_the_same_bits(problems, tmp_path, lose_the_compiler, monkeypatch):
+    assert build(tmp_path, MANIFEST) == 0
+    lose_the_compiler()
+    monkeypatch.setenv("FOVEATE_BUNDLE", str(FIXTURES / "kernels-1.bundle"))  # which it ignores
+    for tensors, expected in problems:
+        assert torch.equal(Library.built_in(tmp_path).attention(*tensors), expected)
+
+
+def test_a_bundle_gives_the_same_bits(problems, fresh, tmp_path, lose_the_compiler, monkeypatch):
+    assert build(tmp_path, MANIFEST, "--bundle") == 0
+    lose_the_compiler()
+    monkeypatch.setenv("FOVEATE_NO_COMPILE", "1")
+    good = (tmp_path / "out/mine.bundle").read_bytes()
+    bad_bundles = [
+        (good[:-1], "is damaged or cut short"),
+        (good[:150], "is damaged or cut short"),
+        (good.replace(b"\x7fELF", b"\x7fELG"), "is damaged or cut short"),
+        (good.replace(b"bundle 1", b"bundle 2"), "has format 2, but this release reads format 1"),
+        (MANIFEST.encode(), "isn't a kernel bundle"),
+        ((FIXTURES / "kernels-1.bundle").read_bytes(), "holds the kernels of another release"),
+        (None, "which can't be read: No such file"),
+    ]
+    for number, (content, expected) in enumerate(bad_bundles):
+        path = tmp_path / f"{number}.bundle"
+        if content is not None:
+            path.write_bytes(content)
+        monkeypatch.setenv("FOVEATE_BUNDLE", str(path))
+        with pytest.raises(StatusError, match=f"{path.name}.* {expected}"):
+            fresh.attention(*problems[0][0])
+
+    monkeypatch.setenv("FOVEATE_BUNDLE", f":{tmp_path}/out/mine.bundle")
+    for tensors, expected in problems:
+        assert torch.equal(fresh.attention(*tensors), expected)
+
+
+def test_forbidding_compiles_leaves_the_cache(problems, fresh, gpu, tmp_path, monkeypatch):
+    if not json.loads(_native.system_report())["cache"]["usable"]:
+        pytest.skip("needs a kernel cache")
+    assert build(tmp_path, MANIFEST, "--bundle") == 0  # which fills the cache
+    monkeypatch.setenv("FOVEATE_NO_COMPILE", "1")
+    tensors, expected = problems[0]
+    assert torch.equal(fresh.attention(*tensors), expected)
+
+    wanted = r'(?s)FOVEATE_NO_COMPILE is set.* for sm_90a.*dtype = \["fp16"\]\nhead_dim = \[232\]'
+    with pytest.raises(StatusError, match=wanted) as refusal:
+        fresh.attention(*inputs(232, torch.float16, device=gpu))
+    assert refusal.value.status == UNAVAILABLE

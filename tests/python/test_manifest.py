@@ -1,0 +1,186 @@
+"""What a manifest means, and what its mistakes are told."""
+
+import pytest
+
+from builds import FIXTURES, manifest
+from foveate._aot import contents, recording
+from foveate._aot.manifest import read
+from foveate._cli import main
+
+SMALLEST = manifest(architectures=["sm_90a"], dtype=["bf16"], head_dim=[64, 128], causal=[True])
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "engine.toml"
+
+
+@pytest.fixture
+def variants(path):
+    def of(content, *architectures):
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return {
+            (architecture, frozenset(text.split()))
+            for table in read(path, architectures).tables
+            for architecture in table.architectures
+            for text in table.variants()
+        }
+
+    return of
+
+
+@pytest.fixture
+def complaint(path, capsys):
+    def about(content, *options):
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        with pytest.raises(SystemExit) as stop:
+            main(["build", str(path), "--output-dir", str(path.parent / "out"), *options])
+        assert stop.value.code == 2
+        assert not (path.parent / "out").exists()
+        return capsys.readouterr().err
+
+    return about
+
+
+def test_format_1_keeps_its_meaning():
+    found = contents.survey(read(FIXTURES / "manifest-1.toml"), jobs=1).variants
+    rules = (
+        "dtype=bf16 head_dim=192 value_dim=128 causal=true window=false packed=true softcap=true "
+        "alibi=true sinks=true mask=true bias=true fp32_bias=true"
+    )
+    cache = "dtype=fp16 head_dim=128 value_dim=128 causal=false window=true packed=false paged=true"
+    everywhere = {
+        f"forward {rules} dropout=true weights=true unusual_scale=true",
+        f"backward {rules} bias_gradient=true dropout=true unusual_scale=true",
+        "merge",
+    }
+    assert found == {(name, text) for name in ("cpu", "sm_90a") for text in everywhere} | {
+        ("sm_90a", f"cache {cache} values_in_keys=true"),
+        ("sm_90a", f"cache {cache} fp8=true values_in_keys=true"),
+    }
+
+
+def test_keys_that_are_left_out(variants):
+    assert variants(SMALLEST) == {
+        (
+            "sm_90a",
+            frozenset(f"forward dtype=bf16 head_dim={dim} value_dim={dim} causal=true".split())
+            | {f"window={window}", f"packed={packed}"},
+        )
+        for dim in (64, 128)
+        for window in ("false", "true")
+        for packed in ("false", "true")
+    }
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"\xef\xbb\xbf" + SMALLEST.encode(),
+        SMALLEST.replace("\n", "\r\n"),
+        SMALLEST.replace("bf16", "BF16").replace("sm_90a", "SM_90A"),
+        SMALLEST.replace("bf16", "bfloat16"),
+        SMALLEST.replace('["bf16"]', '"bf16"').replace("[true]", "true"),
+        SMALLEST.replace("[64, 128]", "[128, 64, 64]"),
+        f"format = 1\n{SMALLEST}paged = [false]\n",
+    ],
+    ids=["mark", "crlf", "upper", "long-dtype", "lone-values", "repeats", "defaults"],
+)
+def test_other_spellings_mean_the_same(variants, content):
+    assert variants(content) == variants(SMALLEST)
+
+
+def test_the_command_line_replaces_the_architectures(variants):
+    assert variants(SMALLEST, "CPU") == variants(SMALLEST.replace("sm_90a", "cpu"))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [
+        ("head_dim =", "head_dims =", "table 1: head_dims: unknown key (did you mean head_dim?)"),
+        ("modules", "module", "module: unknown key (did you mean modules?). The choices are form"),
+        ("bf16", "fp8", 'dtype: this release has no "fp8". The choices are fp16, bf16, fp32'),
+        ("sm_90a", "sm_61", 'architectures: this release has no "sm_61"'),
+        ("forward", "sideways", '"sideways". The choices are forward, backward, cache'),
+        ("64,", '"64",', 'head_dim: "64" isn\'t valid; give it whole numbers from 1 to 65536'),
+        ("64,", "0,", "head_dim: 0 isn't valid"),
+        ("64,", "64.0,", "head_dim: 64.0 isn't valid"),
+        ("64,", "true,", "head_dim: true isn't valid"),
+        ("64,", "[64],", "head_dim: [64] isn't valid"),
+        ("64,", "4096,", "no kernels for `forward dtype=bf16 head_dim=4096"),
+        ("[true]", "[1]", "causal: 1 isn't valid; give it true, false or both"),
+        ("[true]", "[]", "causal: the list is empty"),
+        ("[true]", "[True]", "not valid TOML: Invalid value (at line 8"),
+        ('dtype = ["bf16"]', "", "dtype: missing; give it one or more of fp16, bf16, fp32"),
+        ('namespace = "mine"', "", "namespace: missing"),
+        ("mine", "my-lib", 'namespace: "my-lib" isn\'t a C identifier'),
+        ("mine", "9lives", "isn't a C identifier"),
+        ("mine", "mine\\n", "isn't a C identifier"),
+        ("mine", "m\u00efne", "isn't a C identifier"),
+        ('"mine"', "7", "namespace: 7 isn't a C identifier"),
+        ("mine", "class", "is reserved in C or C++"),
+        ("mine", "cuda", "would hide the system's libcuda.so"),
+        ("namespace", "format = 2\nnew = 1\nnamespace", "format: is 2, but this release reads fo"),
+        ("namespace", "format = true\nnamespace", "format: is true"),
+        ("causal", "paged", "paged: has no effect without the module cache"),
+        ("causal", "fp32_bias", "fp32_bias: has no effect without bias = [true]"),
+        ("causal", 'modules = ["cache"]\ncausal', '"forward" is asked for, but no [[variants]]'),
+        ("causal", 'architectures = ["cpu"]\ncausal', '"cpu" isn\'t among those at the top'),
+        (SMALLEST[SMALLEST.index("[[") :], "", "no [[variants]] table applies"),
+        (SMALLEST[SMALLEST.index("[[") :], "variants = [1]", "variants: must be tables"),
+    ],
+)
+def test_a_mistake_is_named_with_its_file(complaint, path, old, new, expected):
+    message = complaint(SMALLEST.replace(old, new))
+    assert f"{path}: " in message
+    assert expected in message
+
+
+def test_other_encodings_are_refused(complaint):
+    assert "line 1 isn't UTF-8" in complaint(SMALLEST.encode("utf-16"))
+    assert "line 9 isn't UTF-8" in complaint(f"{SMALLEST}# caf\u00e9\n".encode("latin-1"))
+
+
+def test_bad_options_are_refused(complaint):
+    assert '--arch: this release has no "h100"' in complaint(SMALLEST, "--arch", "h100")
+    assert "the CPU needs none" in complaint(SMALLEST, "--arch", "cpu", "--bundle")
+    assert "--jobs is 0" in complaint(SMALLEST, "--jobs", "0")
+
+
+def test_a_huge_matrix_is_refused_without_expanding_it(complaint):
+    dims = list(range(1, 2001))
+    text = manifest(dtype=["bf16", "fp16"], head_dim=dims, value_dim=dims, mask=[False, True])
+    assert "multiply to 16000000 variants, and the limit is 1000" in complaint(text)
+
+
+def test_a_dry_run_lists_only_what_the_manifest_names(path, capsys, monkeypatch):
+    monkeypatch.setenv("FOVEATE_NVRTC", "/nowhere")
+    path.write_text(SMALLEST)
+    assert main(["build", str(path), "--dry-run", "-o", str(path.parent / "out")]) == 0
+    *rows, total = (line.split() for line in capsys.readouterr().out.splitlines())
+    assert total == [str(len(rows)), "GPU", "kernels"]
+    assert {row[0] for row in rows} == {"sm_90a"}
+    assert not any("gradient" in row[1] for row in rows)
+    forward = [row for row in rows if row[1] == "foveate_forward"]
+    assert {(row[3], row[4]) for row in forward} == {
+        ("dtype=bf16", "head_dim=64"),
+        ("dtype=bf16", "head_dim=128"),
+    }
+    assert [*path.parent.iterdir()] == [path]
+
+
+def test_a_recording_is_compact_and_covers_exactly_what_was_used(variants):
+    def line(architecture, module, dim, value_dim, causal, extra=""):
+        sizes = f"dtype=bf16 head_dim={dim} value_dim={value_dim}"
+        return f"{architecture} {module} {sizes} causal={causal} window=false packed=false {extra}"
+
+    lines = [
+        *(line("sm_90a", m, d, d, "true") for m in ("forward", "backward") for d in (64, 128)),
+        line("sm_90a", "forward", 192, 128, "true"),
+        line("sm_90a", "backward", 32, 32, "false", "bias=true bias_gradient=true"),
+        line("cpu", "cache", 64, 64, "true", "paged=true"),
+        line("cpu", "cache", 64, 64, "false", "paged=true"),
+    ]
+    text = recording.manifest_for("mine", lines)
+    assert text.count("[[variants]]") == 4
+    assert variants(text) == {(line.split()[0], frozenset(line.split()[1:])) for line in lines}
