@@ -10,7 +10,7 @@ from foveate._operands import Operands
 class MaskSummary:
     """A boolean mask with a record of its empty and full tiles. `summarize_mask` makes one."""
 
-    def __init__(self, mask: Tensor, summary: Tensor) -> None:
+    def __init__(self, mask: Tensor, summary: Tensor | None) -> None:
         self._mask = mask
         self._summary = summary
         self._mask_version = _version_of(mask)
@@ -33,7 +33,15 @@ def summarize_mask(mask: Tensor) -> MaskSummary:
     plane = _operands.as_plane(mask)
     if _eager.is_direct([mask]):
         return MaskSummary(mask, _summarize(plane, _blank_summary(plane)))
-    return MaskSummary(mask, summarize_op(plane))
+    # Only the library knows a summary's size, so under dynamic shapes each call makes its own.
+    return MaskSummary(mask, summarize_op(plane) if _has_static_shape(plane) else None)
+
+
+def _has_static_shape(tensor: Tensor) -> bool:
+    from torch.fx.experimental import symbolic_shapes  # slow to import
+
+    is_static = getattr(symbolic_shapes, "has_static_value", lambda size: isinstance(size, int))
+    return all(is_static(size) for size in tensor.shape)
 
 
 def operands_of(mask: Tensor | MaskSummary) -> Operands:
@@ -42,7 +50,7 @@ def operands_of(mask: Tensor | MaskSummary) -> Operands:
     versions = (mask._mask_version, _version_of(mask._mask))
     if None not in versions and versions[0] != versions[1]:
         raise ValueError("mask was changed in place after summarize_mask; summarize it again")
-    return {"mask": mask._mask, "mask_summary": mask._summary}
+    return _operands.given(mask=mask._mask, mask_summary=mask._summary)
 
 
 def _version_of(mask: Tensor) -> int | None:
@@ -56,7 +64,6 @@ def _summarize(mask: Tensor, summary: Tensor) -> Tensor:
 
 
 def _blank_summary(mask: Tensor) -> Tensor:
-    # Only the library knows the size, so a compiler must specialise on the mask's shape.
     words = _native.mask_summary_words([int(size) for size in mask.shape])
     return mask.new_empty(words, dtype=torch.int32)
 
