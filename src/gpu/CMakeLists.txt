@@ -26,6 +26,7 @@ target_sources(foveate_host PRIVATE
   device.cpp
   disk_cache.cpp
   driver.cpp
+  dynamic_mask.cpp
   index_check.cpp
   kernel.cpp
   kernel_cache.cpp

@@ -9,7 +9,9 @@ using kernels::Access;
 using kernels::Folded;
 
 Folded folded_of(const Problem& problem) {
-  if (problem.has(Operand::kAlibiSlopes) || problem.has(Operand::kBias)) return Folded::kNothing;
+  if (problem.has(Operand::kAlibiSlopes) || problem.has(Operand::kBias) || problem.lifetimes) {
+    return Folded::kNothing;
+  }
   if (problem.scores.softcap > 0) {
     return rules::Scores{problem.scores.softcap}.foldable() ? Folded::kSoftcap : Folded::kNothing;
   }
@@ -34,7 +36,8 @@ kernels::Variant variant_of(const Problem& problem, Access bias, Access mask) {
           .bias = problem.has(Operand::kBias) ? bias : Access::kNone,
           .bias_fp32 = problem.layouts[Operand::kBias].dtype == FOVEATE_FLOAT32,
           .mask = problem.has(Operand::kMask) ? mask : Access::kNone,
-          .fp8 = problem.fp8_cache()};
+          .fp8 = problem.fp8_cache(),
+          .lifetimes = problem.lifetimes ? mask : Access::kNone};
 }
 
 kernels::ScoreParams score_params(const Problem& problem, const Buffers& buffers) {
@@ -46,7 +49,8 @@ kernels::ScoreParams score_params(const Problem& problem, const Buffers& buffers
           .key_scale = plane_of(problem, buffers, Operand::kKScale),
           .alibi = plane_of(problem, buffers, Operand::kAlibiSlopes),
           .bias = plane_of(problem, buffers, Operand::kBias),
-          .mask = plane_of(problem, buffers, Operand::kMask)};
+          .mask = plane_of(problem, buffers, Operand::kMask),
+          .lifetimes = problem.lifetimes ? *buffers.lifetimes : rules::Lifetimes{}};
 }
 
 std::string spell(Element element) {
@@ -66,9 +70,9 @@ std::string spell(Folded folded) {
 
 std::string spell(const kernels::Variant& variant) {
   const auto& [element, head_dim, value_dim, folded, softcap, alibi, dropout, bias, bias_fp32, mask,
-               fp8] = variant;
+               fp8, lifetimes] = variant;
   return braced(element, head_dim, value_dim, folded, softcap, alibi, dropout, bias, bias_fp32,
-                mask, fp8);
+                mask, fp8, lifetimes);
 }
 
 std::string element_preamble(Element element) {

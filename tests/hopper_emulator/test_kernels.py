@@ -6,6 +6,7 @@ from test_cache import *
 from test_cache_index_data import *
 from test_conformance import *
 from test_dropout import *
+from test_dynamic_mask import *
 from test_flash_attn import *
 from test_flash_attn_cache import *
 from test_hard_cases import *

@@ -15,12 +15,6 @@ CAUSAL = dense(2, 300, 300, causal=True, dtype=torch.float16)
 SMALL = Selection(dense(2, 9, 12, causal=True, dim=16, lse_gradient=True), keep=4)
 
 
-@pytest.fixture
-def device(request):
-    """The CPU alone."""
-    return "cpu"
-
-
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_dynamic_mask_score_patterns(device, pattern):
     Selection(CAUSAL, 37, pattern).check(device)

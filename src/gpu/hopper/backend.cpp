@@ -2,6 +2,7 @@
 #include "core/backend.hpp"
 
 #include "core/error.hpp"
+#include "gpu/dynamic_mask.hpp"
 #include "gpu/hopper/operands.hpp"
 #include "gpu/hopper/plans.hpp"
 #include "gpu/hopper/tiles.hpp"
@@ -24,10 +25,14 @@ std::optional<std::string> obstacle(const Problem& problem) {
                   most_head_dim, " for q and ", most_value_dim, " for v, and q has ",
                   problem.head_dim, " and v has ", problem.value_dim);
   }
+  if (problem.has(Operand::kKeyScores) && greater(problem.head_dim, problem.value_dim) > kMostDim) {
+    return concat("its dynamic mask takes head dims up to ", kMostDim);
+  }
   return std::nullopt;
 }
 
 std::unique_ptr<Plan> plan(const Problem& problem) {
+  if (problem.has(Operand::kKeyScores)) return gpu::plan_dynamic_mask(problem, kTarget, plan);
   check_strides(problem);
   return problem.direction == FOVEATE_FORWARD ? plan_forward(problem) : plan_backward(problem);
 }
@@ -43,6 +48,6 @@ const Backend kBackend{
     {Feature::kCache, Feature::kPaging, Feature::kFp8, Feature::kValuesInKeys, Feature::kAppend,
      Feature::kRotary, Feature::kSplits, Feature::kBatchInvariance, Feature::kSoftcap,
      Feature::kAlibi, Feature::kBias, Feature::kBiasGradient, Feature::kMask, Feature::kSinks,
-     Feature::kDropout, Feature::kWeights}};
+     Feature::kDropout, Feature::kWeights, Feature::kDynamicMask}};
 
 }  // namespace foveate::hopper

@@ -34,7 +34,7 @@ void narrow_to_fit(Config& config) {
   int& columns = config.shape.columns;
   const auto allowed = [&] {
     if (reads_directly(config.variant) && columns > 64) return false;
-    return config.variant.mask != Access::kStaged || 128 % columns == 0;
+    return !config.variant.skips() || 128 % columns == 0;
   };
   while (columns > 16 && !(allowed() && fits(config))) columns -= 16;
 }

@@ -5,6 +5,7 @@
 #include "kernels/common/cell_set.cuh"
 
 #include "kernels/common/rows.cuh"
+#include "kernels/common/slots.cuh"
 #include "kernels/common/softmax.cuh"
 #include "kernels/common/variant.hpp"
 
@@ -35,6 +36,7 @@ class Logits {
       own_column_[half] = distance - thread_column();
     }
     upper_token_ = rows[0].token;
+    if constexpr (kSlots) slots_.begin();
   }
 
   // Follows begin(), for a kernel that sums over its rows.
@@ -56,6 +58,7 @@ class Logits {
     if constexpr (kVariant.fp8) {
       key_scale_ = params_.key_scale.given() ? *params_.key_scale.at<float>(index, heads[0]) : 1;
     }
+    if constexpr (kSlots) slots_.enter(params_.lifetimes, sequence, heads, token_, seen_);
     if constexpr (kVariant.dropout) stream_ = params_.dropout.stream(index, heads[0]);
     FOVEATE_UNROLL
     for (int half = 0; half < 2; ++half) {
@@ -80,6 +83,10 @@ class Logits {
   template <int kColumns, class Block, class OnCap>
   FOVEATE_DEVICE void apply(Fragment<kColumns>& dots, const Block& block, OnCap on_cap) const {
     scale_and_cap(dots, on_cap);
+    if constexpr (kSlots) {
+      slots_.apply(dots, block, kVariant.softcap ? 1.0F : params_.scores.scale, token_);
+      if constexpr (kSide == Side::kQuery) return;  // the lives say all
+    }
     if constexpr (kVariant.alibi) add_alibi(dots, block.column);
     if constexpr (kVariant.bias == Access::kStaged) {
       block.each_bias([&](Cell cell, float bias) { add_bias(dots.value[cell.index], bias); });
@@ -106,6 +113,16 @@ class Logits {
   template <int kColumns, class Block>
   FOVEATE_DEVICE void apply(Fragment<kColumns>& dots, const Block& block) const {
     apply(dots, block, [](Cell, float) {});
+  }
+
+  // For a kernel whose rows are keys: takes each block's dS, and writes the sums as the gradients
+  // of a dynamic mask's scores.
+  template <int kColumns>
+  FOVEATE_DEVICE void add_to_scores(Fragment<kColumns>& slopes) {
+    if constexpr (kSlots) slots_.add(slopes);
+  }
+  FOVEATE_DEVICE void store_scores(const rules::Sequence& sequence, const Both<Row>& rows) const {
+    if constexpr (kSlots) slots_.store(params_.lifetimes, sequence, rows);
   }
 
   // The cells of a block that dropout keeps. Rows must not be packed.
@@ -155,6 +172,7 @@ class Logits {
   }
 
  private:
+  static constexpr bool kSlots = kVariant.lifetimes != Access::kNone;
   static constexpr int kBiasBytes = kVariant.bias_fp32 ? 4 : 2;
 
   template <int kColumns, class OnCap>
@@ -165,11 +183,12 @@ class Logits {
       const float tangent_factor = factor * params_.tangent_factor;
       dots.each([&](float& x, Cell cell) {
         const float tangent = ptx::tanh(x * tangent_factor);
-        on_cap(cell, rules::Scores::cap_slope(tangent));
+        on_cap(cell,
+               kSlots && params_.lifetimes.for_scores ? 1.0F : rules::Scores::cap_slope(tangent));
         x = kVariant.folded == Folded::kSoftcap ? tangent
                                                 : ptx::rounded_product(tangent, scores.cap(1.0F));
       });
-    } else if constexpr (kVariant.folded == Folded::kNothing) {
+    } else if constexpr (kVariant.folded == Folded::kNothing && !kSlots) {
       // Unfused, so that every kernel rounds a logit alike.
       dots.each([&](float& x, Cell) { x = ptx::rounded_product(x, factor); });
     }
@@ -223,6 +242,7 @@ class Logits {
   rules::RandomBits stream_{};
   const char* bias_row_[2] = {};
   const unsigned char* mask_row_[2] = {};
+  Slots<kVariant.lifetimes, kSide> slots_;
 };
 
 }  // namespace foveate::kernels

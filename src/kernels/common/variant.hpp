@@ -3,6 +3,7 @@
 
 #include "kernels/common/element.hpp"
 #include "rules/dropout.hpp"
+#include "rules/lifetimes.hpp"
 #include "rules/plane.hpp"
 #include "rules/scores.hpp"
 
@@ -29,10 +30,15 @@ struct Variant {
   Access bias = Access::kNone;
   bool bias_fp32 = false;
   Access mask = Access::kNone;
-  bool fp8 = false;  // the cache is e4m3
+  bool fp8 = false;                  // the cache is e4m3
+  Access lifetimes = Access::kNone;  // the keys are a dynamic mask's slots
 
+  // Whether the blocks that a tile visits depend on data.
+  FOVEATE_SHARED constexpr bool skips() const {
+    return mask != Access::kNone || lifetimes != Access::kNone;
+  }
   FOVEATE_SHARED constexpr bool plain() const {
-    return !softcap && !alibi && !dropout && bias == Access::kNone && mask == Access::kNone;
+    return !softcap && !alibi && !dropout && bias == Access::kNone && !skips();
   }
 };
 
@@ -45,6 +51,7 @@ struct ScoreParams {
   rules::Plane alibi;
   rules::Plane bias;
   rules::Plane mask;
+  rules::Lifetimes lifetimes;
 };
 
 }  // namespace foveate::kernels

@@ -4,6 +4,7 @@
 
 #include "kernels/common/logits.cuh"
 #include "kernels/hopper/roles.cuh"
+#include "kernels/hopper/staged_slots.cuh"
 
 namespace foveate::hopper {
 
@@ -14,10 +15,14 @@ class Blocks {
   static constexpr bool kQueryRows = kSide == Side::kQuery;
   static constexpr bool kMask = kVariant.mask == Access::kStaged;
   static constexpr bool kBias = kVariant.bias == Access::kStaged;
-  static constexpr bool kStaged = kMask || kBias;
+  static constexpr bool kLifetimes = kVariant.lifetimes != Access::kNone;
+  static constexpr bool kSlots = kLifetimes && kQueryRows;  // the columns are a dynamic mask's
+  static constexpr bool kSkips = kMask || kSlots;
+  static constexpr bool kStaged = kSkips || kBias;
   static constexpr int kBiasWidth = kVariant.bias_fp32 ? 2 : 1;  // in 16-bit columns
   static constexpr int kMaskWords = ceil_div(kColumns, 32);
   static_assert(!kMask || rules::MaskSummary::kRun % kColumns == 0);
+  static_assert(!kLifetimes || rules::SlotBlock::kSize % (kSlots ? kColumns : kRows) == 0);
 
   // Bit n is about the n-th block before some end.
   struct Survey {
@@ -34,7 +39,8 @@ class Blocks {
 
   using BiasBuffers = BuffersAfter<Previous, BiasTile, kBias ? kRuleStages : 0>;
   using MaskBuffers = BuffersAfter<BiasBuffers, MaskBits, kMask ? kRuleStages : 0>;
-  static constexpr u32 kEnd = MaskBuffers::kEnd;
+  using SlotBuffers = BuffersAfter<MaskBuffers, StagedSlots<kColumns>, kSlots ? kRuleStages : 0>;
+  static constexpr u32 kEnd = SlotBuffers::kEnd;
 
   struct Header {
     int column;
@@ -42,12 +48,15 @@ class Blocks {
   };
 
   FOVEATE_DEVICE void init(int reader_warps) {
-    if constexpr (kStaged) ring_.init(kMask ? 1 + 32 : 1, reader_warps);
+    if constexpr (kStaged) ring_.init(kSkips ? 1 + 32 : 1, reader_warps);
   }
 
   // For the scheduler's warp: leaves out of an item's count the blocks that the mask empties.
   FOVEATE_DEVICE static void count(const CommonParams& params, schedule::WorkItem& item) {
-    if constexpr (kMask) {
+    if constexpr (kLifetimes) {
+      kernels::narrow<schedule::TileShape{kSide, kRows, kColumns}>(params.scores.lifetimes, item);
+    }
+    if constexpr (kSkips) {
       int live = 0;
       FOVEATE_NO_UNROLL
       for (int end = ceil_div(item.columns.size(), kColumns); end > 0; end -= 32) {
@@ -75,8 +84,8 @@ class Blocks {
         : end_(greater(ceil_div(item.columns.size(), kColumns), 1)) {}
 
     FOVEATE_DEVICE Header next(const CommonParams& params, const schedule::WorkItem& item) {
-      if constexpr (kMask) {
-        if (item.columns.empty()) return {0, 0};
+      if constexpr (kSkips) {
+        if (item.columns.empty()) return {0, kSlots ? 1 : 0};
         for (; ahead_.live == 0; end_ -= 32) ahead_ = survey(params, item, end_);
         const int lane = ptx::lowest_bit(ahead_.live);
         ahead_.live &= ahead_.live - 1;
@@ -105,8 +114,11 @@ class Blocks {
       }
       if constexpr (kMask) {
         if (header.masked != 0) load_mask(MaskBuffers{}[stage], params, item, head, header.column);
-        full.arrive_after_copies();
       }
+      if constexpr (kSlots) {
+        SlotBuffers{}[stage].load(params.scores.lifetimes, item, header.column, header.masked != 0);
+      }
+      if constexpr (kSkips) full.arrive_after_copies();
     }
   }
 
@@ -120,6 +132,8 @@ class Blocks {
     FOVEATE_DEVICE const u32* mask_words(int half) const {
       return MaskBuffers{}[stage].row[warp_row + kernels::thread_row(half)];
     }
+
+    FOVEATE_DEVICE const StagedSlots<kColumns>& slots() const { return SlotBuffers{}[stage]; }
 
     template <class Visit>
     FOVEATE_DEVICE void each_bias(Visit visit) const {
@@ -173,7 +187,7 @@ class Blocks {
   FOVEATE_DEVICE Block await(u32 step, int column, int warp_row) {
     if constexpr (kStaged) ring_.await(step);
     Block block{column, false, ring_.stage(step), warp_row};
-    if constexpr (kMask) {
+    if constexpr (kSkips) {
       block.column = ptx::uniform(headers_[block.stage].column);
       block.masked = ptx::uniform(headers_[block.stage].masked) != 0;
     }
@@ -204,8 +218,10 @@ class Blocks {
       for (int member = 0; member < members;
            member += flags.head_stride == 0 ? members : flags.heads_an_entry) {
         const rules::Cover cover =
-            rules::MaskSummary::cover(flags, item.sequence.index, item.head * members + member,
-                                      kQueryRows ? rows : columns, kQueryRows ? columns : rows);
+            kSlots ? params.scores.lifetimes.cover(item.sequence, item.head, rows, column)
+                   : rules::MaskSummary::cover(
+                         flags, item.sequence.index, item.head * members + member,
+                         kQueryRows ? rows : columns, kQueryRows ? columns : rows);
         live = live || cover != rules::Cover::kEmpty;
         partial = partial || cover != rules::Cover::kFull;
       }

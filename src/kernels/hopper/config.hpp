@@ -68,7 +68,8 @@ struct Shape {
                          ? tile_bytes(queries, keys * (variant.bias_fp32 ? 2 : 1))
                          : 0;
     const int mask = variant.mask == Access::kStaged ? rows * columns / 8 : 0;
-    return round_up(kRuleStages * (bias + mask), 1024);
+    const int slots = variant.lifetimes != Access::kNone && side == Side::kQuery ? 12 * keys : 0;
+    return round_up(kRuleStages * (bias + mask + slots), 1024);
   }
 };
 
@@ -86,7 +87,7 @@ struct ForwardConfig {
 
   FOVEATE_SHARED constexpr int rows() const { return (halved ? 1 : shape.groups) * kGroupRows; }
   FOVEATE_SHARED constexpr Warps warps() const {
-    return {shape.groups, 1 + wideners, gathered || variant.mask != Access::kNone};
+    return {shape.groups, 1 + wideners, gathered || variant.skips()};
   }
   // The value columns of one group.
   FOVEATE_SHARED constexpr int out_dim() const {
@@ -113,9 +114,7 @@ struct QueryGradientConfig {
   Shape shape;
 
   FOVEATE_SHARED constexpr int rows() const { return shape.groups * kGroupRows; }
-  FOVEATE_SHARED constexpr Warps warps() const {
-    return {shape.groups, 1, variant.mask != Access::kNone};
-  }
+  FOVEATE_SHARED constexpr Warps warps() const { return {shape.groups, 1, variant.skips()}; }
   FOVEATE_SHARED constexpr int shared_bytes() const {
     const int held = tile_bytes(rows(), variant.head_dim) + tile_bytes(rows(), variant.value_dim);
     return shape.tile_stages * held + shape.stream_bytes(variant.head_dim, variant.value_dim) +
@@ -136,9 +135,7 @@ struct KeyGradientConfig {
   bool staged = true;
 
   FOVEATE_SHARED constexpr int rows() const { return (paired ? 1 : shape.groups) * kGroupRows; }
-  FOVEATE_SHARED constexpr Warps warps() const {
-    return {shape.groups, 1, variant.mask != Access::kNone};
-  }
+  FOVEATE_SHARED constexpr Warps warps() const { return {shape.groups, 1, variant.mask != Access::kNone}; }
   FOVEATE_SHARED constexpr int shared_bytes() const {
     const int held = key_stages() * tile_bytes(rows(), variant.head_dim) +
                      shape.tile_stages * tile_bytes(rows(), variant.value_dim);

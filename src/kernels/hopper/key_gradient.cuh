@@ -148,6 +148,7 @@ class Consumer {
       if constexpr (!kConfig.fused) shared_.k_ring.release(held_);
       shared_.v_ring.release(held_);
       store(rows(item));
+      if constexpr (kDuty != Duty::kValues) logits_.store_scores(item.sequence, rows(item));
       work.release();
     }
     if constexpr (kConfig.fused) {
@@ -192,6 +193,7 @@ class Consumer {
     });
     shared_.blocks.release(step_);
 
+    logits_.add_to_scores(slopes);
     weights.each([&](float& x, Cell cell) { x = survivors.keep(cell, x); });
     packed_weights.assign(weights);
     packed_slopes.assign(slopes);
@@ -293,6 +295,7 @@ class Consumer {
       const float kept = kVariant.dropout && weight < 0 ? 0 : x * logits_.survivor_scale();
       x = fabsf(weight) * (kept - terms().delta(cell));
     });
+    logits_.add_to_scores(slopes);
     packed.assign(slopes);
 
     start_weighted_sum(dk_, packed, q());

@@ -21,5 +21,6 @@
 #define fminf __builtin_fminf
 
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline void __syncwarp() { foveate::emulator::meet("__syncwarp"); }
 inline void __syncthreads() { foveate::emulator::named_barrier(0, blockDim.x, true); }

@@ -1,0 +1,248 @@
+// Copies a dynamic mask's keys and values into their slots, and sums the gradients of each key's
+// copies. Expects `constexpr RowsConfig kConfig`.
+#pragma once
+
+#include "kernels/common/key_run.cuh"
+#include "kernels/ptx/numbers.cuh"
+
+namespace foveate::kernels {
+
+// A row moves in units of 16 bytes, of which the last may be short.
+template <int kDim>
+struct RowUnits {
+  static constexpr int kBytes = kDim * (kConfig.element == Element::kFloat32 ? 4 : 2);
+  static constexpr int kCount = ceil_div(kBytes, 16);
+
+  FOVEATE_DEVICE static ptx::Words load(const char* row, int unit) {
+    if (kBytes % 16 == 0 || unit < kCount - 1) return ptx::load_global(row + 16 * unit);
+    ptx::Words x{};
+    FOVEATE_UNROLL
+    for (int i = 0; i < kBytes % 16 / 2; ++i) {
+      x.word[i / 2] |= u32{reinterpret_cast<const u16*>(row)[8 * unit + i]} << (i % 2 * 16);
+    }
+    return x;
+  }
+
+  FOVEATE_DEVICE static void store(char* row, int unit, const ptx::Words& x) {
+    if (unit < kBytes / 16) return ptx::store_global(row + 16 * unit, x);
+    FOVEATE_UNROLL
+    for (int i = 0; i < kBytes % 16 / 2; ++i) {
+      reinterpret_cast<u16*>(row)[8 * unit + i] = static_cast<u16>(x.word[i / 2] >> (i % 2 * 16));
+    }
+  }
+};
+
+FOVEATE_DEVICE char* slot_row(const KeyRun& run, const MovedRows& rows, int slot) {
+  return rows.slots.at({run.sequence.kv_batch, run.head, 2 * run.sequence.k.start + slot});
+}
+
+struct Packing {
+  static constexpr int kWarps = kPackThreads / 32;
+
+  int keys[kPackThreads];  // of the block's slots, or -1
+  int totals[kWarps];
+  rules::Reach reaches[kWarps];
+};
+static_assert(sizeof(Packing) <= kSelectionSharedBytes);
+
+FOVEATE_DEVICE RankList incumbents_of(const PackParams& params, const KeyRun& run, int span) {
+  return run.list(params.best, run.base + (span - 1) * run.chunk_size(), params.selection.keep);
+}
+
+// The key of this thread's slot, or -1.
+FOVEATE_DEVICE int find_key(const PackParams& params, const KeyRun& run, Range slots,
+                            Packing& shared) {
+  const rules::Spans spans = run.spans();
+  const int slot = slots.begin + static_cast<int>(threadIdx.x);
+  const int own_span = spans.span_of(slot);
+  const RankList incumbents = incumbents_of(params, run, own_span);
+  const int place = slot - spans.first_slot(own_span);
+  const bool held = slot < slots.end && place < incumbents.size &&
+                    (own_span == 0 || !run.arrivals(own_span).empty()) &&
+                    !rules::hidden(incumbents.ranks[place]);
+  shared.keys[threadIdx.x] = held ? rules::position_of(incumbents.ranks[place]) : -1;
+
+  const int* expiries = run.by_key(params.selection.expiries);
+  for (int span = spans.span_of(slots.begin); spans.first_slot(span) < slots.end; ++span) {
+    const Range arrivals = run.arrivals(span);
+    const int start = spans.first_slot(span) + incumbents_of(params, run, span).size;
+    if (slots.meet({start, start + arrivals.size()}).empty()) continue;
+    count_through(
+        arrivals.size(), slots.end - start, shared.totals,
+        [&](int i) { return expiries[arrivals.begin + i] > arrivals.begin + i; },
+        [&](int i, bool admitted, int before) {
+          if (!admitted || !slots.holds(start + before)) return;
+          shared.keys[start + before - slots.begin] = arrivals.begin + i;
+        });
+  }
+  return shared.keys[threadIdx.x];
+}
+
+// Gives the life of a key's copy in `slot`, and leaves the trail that leads to its gradients.
+FOVEATE_DEVICE Range settle(const PackParams& params, const KeyRun& run, int key, int slot) {
+  const Selection& selection = params.selection;
+  const int span = run.spans().span_of(slot);
+  const Range arrivals = run.arrivals(span);
+  const int expiry = run.by_key(selection.expiries)[key];
+  const int shift = run.length - run.sequence.q.length;
+  const Range positions = arrivals.meet({key, expiry});
+  const Range life = selection.lifetimes.causal
+                         ? Range{positions.begin - shift, positions.end - shift}
+                         : Range{0, run.sequence.q.length};
+  if (life.empty()) return {0, 0};
+  if (selection.links.data == nullptr) return life;
+
+  if (span == 0 || key >= arrivals.begin) run.by_key(selection.homes)[key] = slot;
+  int link = -1;
+  if (arrivals.end < lesser(expiry, run.length)) {
+    const u32 score = *reinterpret_cast<const u32*>(selection.scores.at(run.position(key)));
+    link = run.spans().first_slot(span + 1) +
+           incumbents_of(params, run, span + 1).count_better(rules::rank_of(score, key, false));
+  }
+  run.by_slot(selection.links)[slot] = link;
+  return life;
+}
+
+FOVEATE_DEVICE rules::Reach joined(const rules::Reach& a, const rules::Reach& b) {
+  return {{lesser(a.any.begin, b.any.begin), greater(a.any.end, b.any.end)}, a.all.meet(b.all)};
+}
+
+// Of the SlotBlock that holds this thread's slot.
+FOVEATE_DEVICE rules::Reach reach_of(Range life, Packing& shared) {
+  rules::Reach reach{life.empty() ? Range{kMaxRows, 0} : life, life};
+  FOVEATE_UNROLL
+  for (int step = 1; step < 32; step *= 2) {
+    const auto other = [&](Range range) {
+      return Range{ptx::exchange(range.begin, step), ptx::exchange(range.end, step)};
+    };
+    reach = joined(reach, {other(reach.any), other(reach.all)});
+  }
+  if (ptx::lane() == 0) shared.reaches[threadIdx.x / 32] = reach;
+  __syncthreads();
+  FOVEATE_UNROLL
+  for (int warp = 0; warp < kKeyRun / 32; ++warp) {
+    reach = joined(reach, shared.reaches[threadIdx.x / kKeyRun * (kKeyRun / 32) + warp]);
+  }
+  return reach;
+}
+
+// For the threads of one SlotBlock, whose keys are at `keys`.
+template <int kDim>
+FOVEATE_DEVICE void copy_rows(const KeyRun& run, const MovedRows& rows, Range slots,
+                              const int* keys) {
+  using Row = RowUnits<kDim>;
+  constexpr int kInFlight = 8;
+  const char* from = rows.keys.at(run.position(0));
+  char* to = slot_row(run, rows, slots.begin);
+  const int total = slots.size() * Row::kCount;
+  FOVEATE_NO_UNROLL
+  for (int start = threadIdx.x % kKeyRun; start < total; start += kInFlight * kKeyRun) {
+    ptx::Words units[kInFlight];
+    FOVEATE_UNROLL
+    for (int i = 0; i < kInFlight; ++i) {
+      const int index = start + i * kKeyRun;
+      const int key = index < total ? keys[index / Row::kCount] : -1;
+      units[i] = {};
+      if (key >= 0) units[i] = Row::load(from + key * rows.keys.row_stride, index % Row::kCount);
+    }
+    FOVEATE_UNROLL
+    for (int i = 0; i < kInFlight; ++i) {
+      const int index = start + i * kKeyRun;
+      if (index < total) ptx::store_global(to + 16 * index, units[i]);
+    }
+  }
+}
+
+// A block takes twice as many slots as its run has keys.
+extern "C" __global__ void __launch_bounds__(kPackThreads)
+    foveate_pack_keys(const __grid_constant__ PackParams params) {
+  const Selection& selection = params.selection;
+  const KeyRun run(selection);
+  const rules::Sequence packed = run.in_slots();
+  const Range slots{2 * run.first, lesser(2 * run.first + kPackThreads, packed.k.length)};
+  if (slots.empty()) return;
+
+  Packing& shared = ptx::dynamic_shared<Packing>();
+  const int slot = slots.begin + static_cast<int>(threadIdx.x);
+  const int key = find_key(params, run, slots, shared);
+  const Range life = key < 0 ? Range{0, 0} : settle(params, run, key, slot);
+  if (life.empty()) shared.keys[threadIdx.x] = -1;
+  const rules::Reach reach = reach_of(life, shared);
+
+  const int index = slot % kKeyRun;
+  const Range own = slots.meet({slot - index, slot - index + kKeyRun});
+  if (own.empty()) return;
+  rules::SlotBlock& block = selection.lifetimes.block(packed, run.head, slot);
+  block.scores[index] = life.empty() ? 0 : *selection.scores.at(run.position(key));
+  block.lives[index] = life;
+  if (index == 0) block.reach = reach;
+  if (reach.any.empty()) return;
+  copy_rows<kConfig.head_dim>(run, params.k, own, shared.keys + (own.begin - slots.begin));
+  copy_rows<kConfig.value_dim>(run, params.v, own, shared.keys + (own.begin - slots.begin));
+}
+
+// For the four threads of a key. The copies are added in fp32, in a fixed order.
+template <int kDim>
+FOVEATE_DEVICE void sum_rows(const KeyRun& run, const MovedRows& rows, int key, int home,
+                             const int* links) {
+  using Row = RowUnits<kDim>;
+  constexpr bool kWide = kConfig.element == Element::kFloat32;
+  constexpr Element kNarrow = kWide ? Element::kFloat16 : kConfig.element;
+  constexpr int kInFlight = 4;
+  const float start = run.sequence.faulty != 0 ? ptx::not_a_number() : 0;
+  FOVEATE_NO_UNROLL
+  for (int first = threadIdx.x % 4; first < Row::kCount; first += 4 * kInFlight) {
+    ptx::Pair sums[kInFlight][4];
+    FOVEATE_UNROLL
+    for (int i = 0; i < 4 * kInFlight; ++i) sums[i / 4][i % 4] = {start, start};
+    for (int slot = home; slot >= 0;) {
+      const char* row = slot_row(run, rows, slot);
+      slot = links[slot];
+      ptx::Words units[kInFlight] = {};
+      FOVEATE_UNROLL
+      for (int i = 0; i < kInFlight; ++i) {
+        if (first + 4 * i < Row::kCount) units[i] = ptx::load_global(row + 16 * (first + 4 * i));
+      }
+      FOVEATE_UNROLL
+      for (int i = 0; i < 4 * kInFlight; ++i) {
+        const u32 word = units[i / 4].word[i % 4];
+        const ptx::Pair pair =
+            kWide ? ptx::Pair{__uint_as_float(word), 0} : ptx::unpack<kNarrow>(word);
+        sums[i / 4][i % 4].low += pair.low;
+        sums[i / 4][i % 4].high += pair.high;
+      }
+    }
+    FOVEATE_UNROLL
+    for (int i = 0; i < kInFlight; ++i) {
+      ptx::Words x;
+      FOVEATE_UNROLL
+      for (int j = 0; j < 4; ++j) {
+        const ptx::Pair& sum = sums[i][j];
+        x.word[j] = kWide ? __float_as_uint(sum.low) : ptx::pack<kNarrow>(sum.low, sum.high);
+      }
+      if (first + 4 * i < Row::kCount)
+        Row::store(rows.keys.at(run.position(key)), first + 4 * i, x);
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kUnpackThreads)
+    foveate_unpack_gradients(const __grid_constant__ UnpackParams params) {
+  const Selection& selection = params.selection;
+  const KeyRun run(selection);
+  const int key = run.first + static_cast<int>(threadIdx.x) / 4;
+  if (key >= run.sequence.k.span) return;
+  const int home = key < run.length ? run.by_key(selection.homes)[key] : -1;
+  const int* links = run.by_slot(selection.links);
+  sum_rows<kConfig.head_dim>(run, params.dk, key, home, links);
+  sum_rows<kConfig.value_dim>(run, params.dv, key, home, links);
+
+  if (params.dscores.data == nullptr || threadIdx.x % 4 != 0) return;
+  float sum = run.sequence.faulty != 0 ? ptx::not_a_number() : 0;
+  for (int slot = home; slot >= 0; slot = links[slot]) {
+    sum += selection.lifetimes.block(run.in_slots(), run.head, slot).gradients[slot % kKeyRun];
+  }
+  *params.dscores.at(run.position(key)) = sum;
+}
+
+}  // namespace foveate::kernels
