@@ -40,6 +40,8 @@ enum Twist : std::uint8_t {
   kMoreResults,
   kWideWindow,
   kHugeSoftcap,
+  kKeepsFew,
+  kMasksKeys,
 };
 
 // One problem of a variant.
@@ -50,6 +52,7 @@ class Probe {
     set_options();
     add_inputs_and_results();
     if (variant.module == "cache") add_cache_tensors();
+    if (dynamic()) add_dynamic_mask();
     add_rule_tensors();
   }
 
@@ -61,7 +64,8 @@ class Probe {
  private:
   bool is(const char* key) const { return variant_[key] != 0; }
   bool with(Twist twist) const { return (twists_ >> twist & 1U) != 0; }
-  bool backward() const { return variant_.module == "backward"; }
+  bool backward() const { return variant_.module == "backward" || is("gradients"); }
+  bool dynamic() const { return variant_.module == "dynamic_mask"; }
   foveate_dtype dtype() const { return variant_["dtype"]; }
 
   // Rows are padded, as a kernel needs them at any width.
@@ -91,9 +95,10 @@ class Probe {
     given_.window_left = !is("window") ? -1 : with(kWideWindow) ? 1 << 20 : 64;
     given_.window_right = with(kWideWindow) ? -1 : given_.window_left;
     given_.deterministic = with(kDeterministic);
-    given_.splits = !backward() && with(kSplits) ? 4 : 0;
-    given_.batch_invariant = !backward() && with(kInvariant);
     if (with(kTickets)) given_.schedule = FOVEATE_SCHEDULE_DYNAMIC_PERSISTENT;
+    if (backward() || dynamic()) return;
+    given_.splits = with(kSplits) ? 4 : 0;
+    given_.batch_invariant = with(kInvariant);
   }
 
   void add_inputs_and_results() {
@@ -132,6 +137,15 @@ class Probe {
     if (with(kAppends) && with(kRotates) && variant_["head_dim"] > 1) {
       for (const Operand table : {kRotaryCos, kRotarySin}) add(table, dtype(), {len_k, 1});
     }
+  }
+
+  void add_dynamic_mask() {
+    const auto [sequences, len_q, len_k, heads, kv_heads] = sizes_;
+    given_.keep = with(kKeepsFew) ? 16 : 4096;
+    add(kKeyScores, FOVEATE_FLOAT32,
+        is("packed") ? Shape{kv_heads, sequences * len_k} : Shape{sequences, kv_heads, len_k});
+    if (backward() && with(kMoreResults)) given_.add(kDkeyScores, given_.tensor(kKeyScores));
+    if (with(kMasksKeys)) add(kKeyMask, FOVEATE_BOOL, {sequences, len_k});
   }
 
   void add_rule_tensors() {

@@ -33,22 +33,23 @@ int has_fp32_bias(P problem) {
   return problem.has(kBias) && problem.layouts[kBias].dtype != problem.dtype;
 }
 
-constexpr std::array kModules{"forward", "backward", "cache", "merge"};
-constexpr std::string_view kAll = "forward backward cache";
+constexpr std::array kModules{"forward", "backward", "cache", "dynamic_mask", "merge"};
+constexpr std::string_view kAll = "forward backward cache dynamic_mask";
+constexpr std::string_view kFixed = "forward backward cache";  // all but the dynamic mask
 
 constexpr auto kKeys = std::to_array<Key>({
     {"dtype", Kind::kDtype, kAll, [](P p) -> int { return p.dtype; }},
     {"head_dim", Kind::kSize, kAll, [](P p) { return p.head_dim; }},
     {"value_dim", Kind::kSize, kAll, [](P p) { return p.value_dim; }},
     {"causal", Kind::kEither, kAll, [](P p) -> int { return p.band.right == 0; }},
-    {"window", Kind::kEither, kAll, has_window},
+    {"window", Kind::kEither, kFixed, has_window},
     {"packed", Kind::kEither, kAll, has<kCuSeqlensQ>},
     {"softcap", Kind::kFlag, kAll, [](P p) -> int { return p.scores.softcap > 0; }},
-    {"alibi", Kind::kFlag, kAll, has<kAlibiSlopes>},
-    {"sinks", Kind::kFlag, kAll, has<kSinks>},
-    {"mask", Kind::kFlag, kAll, has<kMask>},
-    {"bias", Kind::kFlag, kAll, has<kBias>},
-    {"fp32_bias", Kind::kFlag, kAll, has_fp32_bias, "bias"},
+    {"alibi", Kind::kFlag, kFixed, has<kAlibiSlopes>},
+    {"sinks", Kind::kFlag, kFixed, has<kSinks>},
+    {"mask", Kind::kFlag, kFixed, has<kMask>},
+    {"bias", Kind::kFlag, kFixed, has<kBias>},
+    {"fp32_bias", Kind::kFlag, kFixed, has_fp32_bias, "bias"},
     {"bias_gradient", Kind::kFlag, "backward", has<kDbias>, "bias"},
     {"dropout", Kind::kFlag, "forward backward", [](P p) -> int { return p.dropped_steps != 0; }},
     {"weights", Kind::kFlag, "forward", has<kWeights>},
@@ -56,6 +57,8 @@ constexpr auto kKeys = std::to_array<Key>({
     {"paged", Kind::kFlag, "cache", has<kPageTable>},
     {"fp8", Kind::kFlag, "cache", [](P p) -> int { return p.fp8_cache(); }},
     {"values_in_keys", Kind::kFlag, "cache", [](P p) -> int { return !p.has(kV); }},
+    {"gradients", Kind::kEither, "dynamic_mask",
+     [](P p) -> int { return p.direction == FOVEATE_BACKWARD; }},
 });
 
 constexpr std::array<std::string_view, 4> kDtypes{"", "fp32", "fp16", "bf16"};
@@ -112,7 +115,11 @@ std::string Variant::toml() const {
 Variant variant_of(const Problem& problem) {
   Variant variant{problem.direction == FOVEATE_FORWARD ? "forward" : "backward"};
   if (problem.cached()) variant.module = "cache";
-  for (const Key& key : kKeys) variant.values[key.name] = key.value_in(problem);
+  if (problem.has(kKeyScores)) variant.module = "dynamic_mask";
+  for (const Key& key : kKeys) {
+    if (key.modules.find(variant.module) == std::string_view::npos) continue;
+    variant.values[key.name] = key.value_in(problem);
+  }
   return variant;
 }
 

@@ -264,6 +264,7 @@ foveate.attention(q, q, q, causal=True).sum().backward()
 with torch.no_grad():
     lengths = torch.tensor([3], dtype=torch.int32)
     out, lse = foveate.attention_with_cache(q, q, -q, lengths, softcap=9.0, return_lse=True)
+    foveate.dynamic_mask_attention(q, q, q, torch.ones(1, 2, 5), keep=2)
     foveate.merge([out, out], [lse, lse])
 """
 
@@ -273,8 +274,15 @@ def test_a_recorded_manifest_builds_a_library_for_its_workload(tmp_path):
     assert main(["record", "-o", str(path), "--", sys.executable, "-c", WORKLOAD]) == 0
     assert build(tmp_path, path.read_text()) == 0
     common = "dtype=fp32 head_dim=8 value_dim=8 causal=true window=false packed=false"
+    dynamic = "dtype=fp32 head_dim=8 value_dim=8 causal=true packed=false gradients=false"
     assert json.loads((tmp_path / "out/recorded.json").read_text())["variants"] == {
-        "cpu": [f"backward {common}", f"cache {common} softcap=true", f"forward {common}", "merge"]
+        "cpu": [
+            f"backward {common}",
+            f"cache {common} softcap=true",
+            f"dynamic_mask {dynamic}",
+            f"forward {common}",
+            "merge",
+        ]
     }
     assert Library.built_in(tmp_path, "recorded").attention(*inputs(8)).isfinite().all()
 

@@ -49,12 +49,14 @@ def test_format_1_keeps_its_meaning():
         "alibi=true sinks=true mask=true bias=true fp32_bias=true"
     )
     cache = "dtype=fp16 head_dim=128 value_dim=128 causal=false window=true packed=false paged=true"
+    dynamic = "dtype=fp32 head_dim=64 value_dim=64 causal=true packed=false gradients=true"
     everywhere = {
         f"forward {rules} dropout=true weights=true unusual_scale=true",
         f"backward {rules} bias_gradient=true dropout=true unusual_scale=true",
         "merge",
     }
     assert found == {(name, text) for name in ("cpu", "sm_90a") for text in everywhere} | {
+        ("cpu", f"dynamic_mask {dynamic}"),
         ("sm_90a", f"cache {cache} values_in_keys=true"),
         ("sm_90a", f"cache {cache} fp8=true values_in_keys=true"),
     }

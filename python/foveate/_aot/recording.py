@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from foveate._aot.manifest import FORMAT, MERGE
 from foveate._aot.tool import release
 
-# The values of each key, as TOML spells them. No value_dim stands for the head_dim.
+# The values of each key, as TOML spells them. A key without values is left out.
 _Table = dict[str, frozenset[str]]
 
 _BOTH = frozenset({"false", "true"})
@@ -27,25 +27,34 @@ def manifest_for(namespace: str, lines: Iterable[str]) -> str:
 
     text = [f"format = {FORMAT}", f"namespace = {json.dumps(namespace)}"]
     text += [_line(key, values) for key, values in shared.items()]
-    implied = shared | {"value_dim": frozenset[str]()}
+    implied = dict(shared)
     for name, described in release().keys.items():
         if described.kind in ("flag", "either"):
             implied[name] = _FALSE if described.kind == "flag" else _BOTH
     for table in tables:
         text += ["", "[[variants]]"]
-        text += [_line(key, values) for key, values in table.items() if values != implied.get(key)]
+        text += [
+            _line(key, values)
+            for key, values in table.items()
+            if values and values != implied.get(key)
+        ]
     return "".join(f"{line}\n" for line in text)
 
 
 def _table_of(line: str) -> _Table:
     architecture, module, *pairs = line.split()
-    values = {"architectures": json.dumps(architecture), "modules": json.dumps(module)}
-    values |= dict.fromkeys(release().keys, "false")
-    values |= dict(pair.split("=") for pair in pairs)
-    values["dtype"] = json.dumps(values["dtype"])
-    table = {key: frozenset({value}) for key, value in values.items()}
-    if values["value_dim"] == values["head_dim"]:
-        table["value_dim"] = frozenset()
+    given = dict(pair.split("=") for pair in pairs)
+    if given.get("value_dim") == given.get("head_dim"):
+        given.pop("value_dim", None)
+    table = {
+        "architectures": frozenset({f'"{architecture}"'}),
+        "modules": frozenset({f'"{module}"'}),
+    }
+    for name, key in release().keys.items():
+        if name in given:
+            table[name] = frozenset({f'"{given[name]}"' if key.kind == "dtype" else given[name]})
+        else:
+            table[name] = _FALSE if key.kind == "flag" else frozenset()
     return table
 
 

@@ -26,10 +26,15 @@ class Generator {
     problem.value_dim = chance(6) ? 32 : problem.head_dim;
     problem.scores = {chance(12) ? 0.0F : 0.1F, chance(10) ? 50.0F : 0.0F};
     if (chance(2)) problem.band.right = 0;
-    if (chance(3)) problem.band.chunk = 1;
     problem.packed = chance(3);
     if (problem.packed) add(problem, kCuSeqlensQ);
     for (const Operand operand : {kQ, kK, kV, kOut}) add(problem, operand);
+    if (chance(6)) {
+      add(problem, kKeyScores);
+      if (chance(2)) problem.direction = FOVEATE_BACKWARD;
+      return problem;
+    }
+    if (chance(3)) problem.band.chunk = 1;
     for (const Operand operand : {kAlibiSlopes, kSinks, kMask, kBias}) add(problem, operand, 8);
     if (problem.has(kBias) && chance(2)) problem.layouts[kBias].dtype = FOVEATE_FLOAT32;
     if (chance(3)) {
@@ -68,6 +73,12 @@ class Generator {
     problem.deterministic = chance(2);
     if (chance(6)) problem.schedule = one_of({1, 2, 3});
     for (const Operand operand : {kLse, kSeqlensQ}) add(problem, operand, 4);
+    if (problem.has(kKeyScores)) {
+      problem.keep = std::clamp(size(10000), 1, std::max(problem.rows_k, 1));
+      add(problem, kKeyMask, 2);
+      if (problem.direction == FOVEATE_BACKWARD) add(problem, kDkeyScores, 2);
+      return problem;
+    }
     if (problem.direction == FOVEATE_BACKWARD) {
       add(problem, kDlse, 2);
       if (problem.has(kSinks)) add(problem, kDsinks, 2);
