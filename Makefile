@@ -21,7 +21,7 @@ install = $(IN_VENV) pip install --no-build-isolation --no-deps --force-reinstal
 	-Cbuild-dir=$(BUILD) -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON \
 	-Ccmake.define.FOVEATE_TESTS=$(1)
 
-.PHONY: run test sanitize lint format test-gpu memcheck build build-in-place googletest gpu
+.PHONY: run test test-install sanitize lint format test-gpu memcheck build build-in-place googletest gpu
 .NOTPARALLEL:
 
 # These set up .venv, and use nothing else of the machine's but Python and the C++ compiler.
@@ -36,6 +36,9 @@ test: build
 ifeq ($(shell uname -m)$(ARGS),x86_64)
 	$(IN_VENV) FOVEATE_EMULATOR_BUILD=$(BUILD) python $(PYTEST) tests/hopper_emulator -m quick
 endif
+
+test-install: .venv/has-install
+	$(IN_VENV) PYTHON=$(PYTHON) scripts/check-installs
 
 sanitize: .venv/has-test googletest
 	$(IN_VENV) cmake --preset sanitize
@@ -69,7 +72,7 @@ googletest:
 	@touch $@
 
 # Installs one of pyproject.toml's dependency groups.
-.venv/has-test .venv/has-lint: .venv/has-%: pyproject.toml .venv/has-pip
+.venv/has-test .venv/has-lint .venv/has-install: .venv/has-%: pyproject.toml .venv/has-pip
 	$(IN_VENV) pip install --group $*
 	@touch $@
 
