@@ -9,7 +9,6 @@
 namespace foveate::cpu {
 namespace {
 
-constexpr int kMostDecodeHeads = 8;
 constexpr int kMostSplitRows = 256;  // more rows than this fill the cores with tiles
 constexpr int kLeastSplitKeys = 1024;
 constexpr int kMostSplits = 64;
@@ -19,7 +18,7 @@ constexpr int kMostPartials = 2048;  // rows times splits, for each KV head
 int decode_heads(const Problem& problem) {
   const bool adjacent = problem.layouts[Operand::kK].head == problem.head_dim &&
                         problem.layouts[Operand::kV].head == problem.value_dim;
-  return adjacent ? lesser(problem.kv_heads, kMostDecodeHeads) : 1;
+  return adjacent ? problem.kv_heads : 1;
 }
 
 // How a sequence's keys are split. This decides the order of its sums, so it depends on nothing but
@@ -227,7 +226,8 @@ class Forward final : public Pass {
   int heads_together(const Sequence& sequence, int splits) const {
     if (!decodes(sequence)) return 1;
     const i64 tasks = i64{problem().sequences} * problem().kv_heads * splits;
-    return static_cast<int>(clamped<i64>(tasks / (2 * i64{threads()}), 1, tiling().decode_heads));
+    const int most = tiling().decode_heads_with(static_cast<int>(rows_of(sequence)));
+    return static_cast<int>(clamped<i64>(tasks / (2 * i64{threads()}), 1, most));
   }
 
   void attend(const Walk& walk, const ForwardTask& task) const {

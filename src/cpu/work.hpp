@@ -63,6 +63,13 @@ struct Tiling {
   int value_dim;
   int tile_rows;     // the most rows in a task; a multiple of Kernels::panel
   int decode_heads;  // the most KV heads in a decode task
+
+  // The same for heads of this many rows, whose queries and sums should stay in the nearest cache.
+  [[gnu::always_inline]] int decode_heads_with(int rows) const {
+    int heads = 32;
+    for (int slots = 2; slots < rows; slots *= 2) heads /= 2;
+    return lesser(heads, decode_heads);
+  }
 };
 
 // One run of a plan.

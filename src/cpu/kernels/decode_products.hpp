@@ -4,18 +4,14 @@
 
 #include <type_traits>
 
-#include "cpu/kernels/prefetch.hpp"
-#include "cpu/kernels/rows.hpp"
-#include "cpu/kernels/scratch.hpp"
+#include "cpu/kernels/streams.hpp"
 
 namespace foveate::cpu::FOVEATE_TARGET {
 
 constexpr int kDecodeRows = lesser(kLanes, 8);
-// Short, so that this tile and the next stay in the cache for all of a task's heads.
+// What the keys of a tile are a multiple of.
 constexpr int kDecodeKeys = greater(kPanel, 16);
-static_assert(kSplitUnit % kDecodeKeys == 0);
-
-using DecodeCursor = Prefetcher<kDecodeKeys>;
+static_assert(kSplitUnit % kDecodeKeys == 0 && kDecodeKeys % kStreams == 0);
 
 // Calls `action` with the least power of two that holds `count` rows, as a constant. It is
 // at least 2, since the softmax takes a tile of two lines or more.
@@ -27,14 +23,18 @@ FOVEATE_INLINE void with_decode_rows(int count, Action action) {
   action(std::integral_constant<int, kRows>{});
 }
 
+FOVEATE_INLINE Line in_registers(Line line) {
+  return {in_register(line.low), in_register(line.high)};
+}
+
 // A line in whichever order is cheapest to widen: for bf16, even elements and then odd ones.
 template <class Type>
-FOVEATE_INLINE Line read_shuffled(const std::byte* row, int column) {
+FOVEATE_INLINE Line read_shuffled(const std::byte* from) {
   if constexpr (std::is_same_v<Type, Bfloat16>) {
-    const Bits pairs = load<Bits>(row + column * Type::kBytes);
+    const Bits pairs = as<Bits>(in_register(load(from)));
     return {as<Floats>(pairs << 16U), as<Floats>(pairs & 0xffff0000U)};
   } else {
-    return widen_line<Type>(row + column * Type::kBytes);
+    return in_registers(widen_line<Type>(from));
   }
 }
 
@@ -53,108 +53,102 @@ void shuffle_row(const float* from, int width, float* to, i64 stride) {
 }
 
 template <class Type>
-void unshuffle_row(const float* from, int width, float* to) {
-  for (int column = 0; column < width; column += kPanel) {
-    for (int i = 0; i < kPanel; ++i) to[column + i] = from[column + place_of<Type>(i)];
+void unshuffle_row(const float* from, i64 stride, int width, float* to) {
+  for (int column = 0; column < width; column += kPanel, from += stride) {
+    for (int i = 0; i < kPanel; ++i) to[column + i] = from[place_of<Type>(i)];
   }
 }
 
-// Lists a tile's rows `heads` further on than `first`. Those that can't be read as whole lines are
-// replaced by padded copies.
-template <class Type>
-void find_readable(const Tensor& tensor, RowList first, int heads, RowList rows, Matrix copies) {
-  const bool whole_lines = RowFormat<Type>(tensor).whole_lines();
-  const i64 offset = heads * tensor.head;
-  if (whole_lines && first[0] != nullptr && first[kDecodeKeys - 1] != nullptr) [[likely]] {
+// Adds the products of one line of kKeys keys and kRows queries to sums[key][row].
+template <class Type, int kRows, int kKeys>
+FOVEATE_INLINE void add_dots(const float* queries, const std::byte* const* keys, i64 offset,
+                             Floats* sums) {
+  Line lines[kKeys];
+  FOVEATE_UNROLL
+  for (int j = 0; j < kKeys; ++j) lines[j] = read_shuffled<Type>(keys[j] + offset);
+  FOVEATE_UNROLL
+  for (i64 n = 0; n < i64{2} * kRows; ++n) {
+    const i64 row = n % kRows;
+    const Floats query = in_register(load(queries + row * kPanel + n / kRows * kLanes));
     FOVEATE_UNROLL
-    for (int i = 0; i < kDecodeKeys; ++i) rows[i] = first[i] + offset;
-    return;
-  }
-  for (int i = 0; i < kDecodeKeys; ++i) {
-    if (whole_lines && first[i] != nullptr) {
-      rows[i] = first[i] + offset;
-      continue;
+    for (i64 j = 0; j < kKeys; ++j) {
+      Floats& sum = sums[j * kRows + row];
+      sum = multiply_add(query, n < kRows ? lines[j].low : lines[j].high, sum);
     }
-    fill(copies.row(i), padded(tensor.width), 0);
-    auto* copy = reinterpret_cast<std::byte*>(copies.row(i));
-    if (first[i] != nullptr) {
-      copy_elements<Type>(first[i] + offset, tensor.element, copy, Type::kBytes, tensor.width);
-    }
-    rows[i] = copy;
   }
 }
 
-// dots[key][row], for kDecodeKeys keys.
+// Adds one line of each stream's value, times weights[stream][row], to kRows lines of sums.
 template <class Type, int kRows>
-[[gnu::noinline]] void decode_dots(const float* queries, RowList keys, int width, float* dots,
-                                   DecodeCursor& cursor) {
-  DecodeCursor ahead = cursor;
-  constexpr int kKeys = kLanes / kRows;
-  int round = 0;
-  for (int key = 0; key < kDecodeKeys; key += kKeys, dots += kLanes) {
-    Floats sums[kLanes] = {};
-    const float* query = queries;
-    for (int column = 0; column < width; column += kPanel, query += i64{kRows} * kPanel) {
-      ahead.keep_pace<kKeys * kPanel * Type::kBytes>(round++);
+FOVEATE_INLINE void add_values(const float* weights, const std::byte* const* values, i64 offset,
+                               float* sums) {
+  Line totals[kRows];
+  FOVEATE_UNROLL
+  for (i64 i = 0; i < kRows; ++i) totals[i] = in_registers(load_line(sums + i * kPanel));
+  FOVEATE_UNROLL
+  for (i64 j = 0; j < kStreams; ++j) {
+    const Line line = read_shuffled<Type>(values[j] + offset);
+    FOVEATE_UNROLL
+    for (i64 i = 0; i < kRows; ++i) {
+      const Floats weight = splat(weights[j * kRows + i]);
+      totals[i] = {multiply_add(weight, line.low, totals[i].low),
+                   multiply_add(weight, line.high, totals[i].high)};
+    }
+  }
+  FOVEATE_UNROLL
+  for (i64 i = 0; i < kRows; ++i) store_line(sums + i * kPanel, totals[i]);
+}
+
+// In the two products each matrix has a row for each head. Scores lie key by key. Queries and sums
+// lie line by line: the first line of each query, then the second of each, and so on.
+
+template <class Type, int kRows>
+[[gnu::noinline]] void decode_dots(Matrix queries, const StreamedTile& keys, Matrix dots) {
+  constexpr int kKeys = lesser(kLanes / kRows, kStreams);
+  const i64 apart = keys.keys / kStreams;
+  walk_streams<Type>(keys, [&](const StreamRows& streams, int head, i64 key) FOVEATE_INLINE_LAMBDA {
+    FOVEATE_UNROLL
+    for (int first = 0; first < kStreams; first += kKeys) {
+      Floats sums[kLanes] = {};
+      const float* query = queries.row(head);
+      streams.each_line<Type, kKeys>(first, [&](i64 offset) FOVEATE_INLINE_LAMBDA {
+        add_dots<Type, kRows, kKeys>(query, streams.rows + first, offset, sums);
+        query += i64{kRows} * kPanel;
+      });
+      float totals[kLanes];
+      store(totals, sum_each(sums));
       FOVEATE_UNROLL
-      for (int i = 0; i < kRows; ++i) {
-        const float* at = query + i64{i} * kPanel;
-        const Line q{in_register(load(at)), in_register(load(at + kLanes))};
-        FOVEATE_UNROLL
-        for (int j = 0; j < kKeys; ++j) {
-          const Line line = read_shuffled<Type>(keys[key + j], column);
-          Floats& sum = sums[j * kRows + i];
-          sum = multiply_add(q.high, line.high, multiply_add(q.low, line.low, sum));
-        }
+      for (i64 j = 0; j < kKeys; ++j) {
+        __builtin_memcpy(dots.row(head) + (key + (first + j) * apart) * kRows, totals + j * kRows,
+                         kRows * sizeof(float));
       }
     }
-    store(dots, sum_each(sums));
-  }
-  cursor = ahead;
+  });
 }
 
-// weighted[row] = weighted[row] * rescale[row] + the sum over keys of weights[key][row] * value.
+// Adds each value, times its weight, to the sums.
 template <class Type, int kRows>
-[[gnu::noinline]] void decode_values(const float* weights, RowList values, int width,
-                                     const float* rescale, Matrix weighted, DecodeCursor& cursor) {
-  DecodeCursor ahead = cursor;
-  // Eight sums under way hide the latency of a multiply-add. Fewer rows take keys in turns.
-  constexpr int kTogether = lesser(kRows, FOVEATE_REGISTERS / 4);
-  constexpr int kRun = 4;
-  constexpr int kTurns = greater(4 / kTogether, 1);
-  for (int column = 0; column < width; column += kPanel) {
-    for (int row = 0; row < kRows; row += kTogether) {
-      Floats low[kTurns * kTogether] = {};
-      Floats high[kTurns * kTogether] = {};
-      for (int key = 0; key < kDecodeKeys; key += kRun) {
-        if (row == 0) ahead.keep_pace<kRun * kPanel * Type::kBytes>(key / kRun);
-        FOVEATE_UNROLL
-        for (int turn = 0; turn < kRun; ++turn) {
-          const Line line = read_shuffled<Type>(values[key + turn], column);
+[[gnu::noinline]] void decode_values(Matrix weights, const StreamedTile& values, Matrix sums) {
+  constexpr int kTogether = lesser(kRows, 4);
+  const i64 apart = values.keys / kStreams;
+  walk_streams<Type>(
+      values, [&](const StreamRows& streams, int head, i64 key) FOVEATE_INLINE_LAMBDA {
+        for (i64 first = 0; first < kRows; first += kTogether) {
+          float gathered[kStreams * kTogether];
           FOVEATE_UNROLL
-          for (int i = 0; i < kTogether; ++i) {
-            const Floats weight = splat(weights[(key + turn) * kRows + row + i]);
-            const int n = turn % kTurns * kTogether + i;
-            low[n] = multiply_add(weight, line.low, low[n]);
-            high[n] = multiply_add(weight, line.high, high[n]);
+          for (i64 j = 0; j < kStreams; ++j) {
+            __builtin_memcpy(gathered + j * kTogether,
+                             weights.row(head) + (key + j * apart) * kRows + first,
+                             kTogether * sizeof(float));
           }
+          const float* factors = opaque(&gathered[0]);
+          float* line = sums.row(head) + first * kPanel;
+          streams.each_line<Type, kStreams>(0, [&](i64 offset) FOVEATE_INLINE_LAMBDA {
+            add_values<Type, kTogether>(factors, streams.rows, offset, line);
+            line += i64{kRows} * kPanel;
+          });
         }
-      }
-      FOVEATE_UNROLL
-      for (int n = kTogether; n < kTurns * kTogether; ++n) {
-        low[n % kTogether] += low[n];
-        high[n % kTogether] += high[n];
-      }
-      FOVEATE_UNROLL
-      for (int i = 0; i < kTogether; ++i) {
-        float* at = weighted.row(row + i) + column;
-        const Floats factor = splat(rescale[row + i]);
-        store_line(at, {multiply_add(load(at), factor, low[i]),
-                        multiply_add(load(at + kLanes), factor, high[i])});
-      }
-    }
-  }
-  cursor = ahead;
+      });
 }
 
 // The functions for one dtype of the keys and one count of rows.
@@ -162,11 +156,9 @@ struct DecodeProducts {
   int slots = 0;  // rows, with padding
   decltype(&shuffle_row<Float32>) shuffle = nullptr;
   decltype(&unshuffle_row<Float32>) unshuffle = nullptr;
-  decltype(&find_readable<Float32>) find = nullptr;
   decltype(&decode_dots<Float32, 2>) dots = nullptr;
   decltype(&decode_values<Float32, 2>) values = nullptr;
 
-  // Stores the queries line by line: the first line of each, then the second of each, and so on.
   void pack_queries(const Call& call, const QueryRows& rows, float* staging, float* to) const {
     const std::byte* list[kDecodeRows];
     list_queries(call, call.q, rows, {0, slots}, list);
@@ -181,11 +173,7 @@ inline DecodeProducts decode_products(foveate_dtype dtype, int rows) {
   DecodeProducts products;
   with_cache_dtype(dtype, [&]<class Type>(Type) {
     with_decode_rows(rows, [&]<int kRows>(std::integral_constant<int, kRows>) {
-      products = {kRows,
-                  shuffle_row<Type>,
-                  unshuffle_row<Type>,
-                  find_readable<Type>,
-                  decode_dots<Type, kRows>,
+      products = {kRows, shuffle_row<Type>, unshuffle_row<Type>, decode_dots<Type, kRows>,
                   decode_values<Type, kRows>};
     });
   });

@@ -38,10 +38,10 @@ class Scratch {
   i64 used_ = 0;
 };
 
-template <class Buffers>
-std::size_t scratch_bytes(const Tiling& tiling) {
+template <class Buffers, class... Sizes>
+std::size_t scratch_bytes(const Tiling& tiling, Sizes... sizes) {
   Scratch scratch(nullptr);
-  const Buffers buffers(scratch, tiling);
+  const Buffers buffers(scratch, tiling, sizes...);
   return scratch.used();
 }
 

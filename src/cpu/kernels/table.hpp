@@ -11,8 +11,12 @@
 namespace foveate::cpu::FOVEATE_TARGET {
 
 inline std::size_t forward_scratch(const Tiling& tiling) {
-  return greater(greater(scratch_bytes<ForwardTile>(tiling), scratch_bytes<DecodeTile>(tiling)),
-                 scratch_bytes<WeightsTile>(tiling));
+  std::size_t most =
+      greater(scratch_bytes<ForwardTile>(tiling), scratch_bytes<WeightsTile>(tiling));
+  for (int slots = 2; slots <= kDecodeRows; slots *= 2) {
+    most = greater(most, scratch_bytes<DecodeTile>(tiling, slots));
+  }
+  return most;
 }
 
 // A constant, so that loading the library runs none of the target's instructions.

@@ -88,6 +88,16 @@ FOVEATE_INLINE void transpose_square(Floats* rows) {
   if constexpr (kBlock > 1) transpose_square<kBlock / 2>(rows);
 }
 
+// Within each four lanes: the sums of a's two pairs, then those of b's.
+template <int... kLane>
+FOVEATE_INLINE Floats sum_pairs(Floats a, Floats b, std::integer_sequence<int, kLane...> /*all*/) {
+  constexpr auto kFirst = [](int lane) {
+    return lane / 4 * 4 + lane % 2 * 2 + (lane & 2) * kLanes / 2;
+  };
+  return __builtin_shufflevector(a, b, kFirst(kLane)...) +
+         __builtin_shufflevector(a, b, (kFirst(kLane) + 1)...);
+}
+
 // Lane i of the result is the sum of the lanes of vectors[i]. Overwrites the vectors.
 template <int kBlock = 1>
 FOVEATE_INLINE Floats sum_each(Floats* vectors) {
@@ -96,8 +106,12 @@ FOVEATE_INLINE Floats sum_each(Floats* vectors) {
   } else {
     FOVEATE_UNROLL
     for (int i = 0; i < kLanes; i += 2 * kBlock) {
-      const Line swapped = exchange<kBlock>(vectors[i], vectors[i + kBlock], kEachLane);
-      vectors[i] = swapped.low + swapped.high;
+      if constexpr (kBlock < 4) {
+        vectors[i] = sum_pairs(vectors[i], vectors[i + kBlock], kEachLane);
+      } else {
+        const Line swapped = exchange<kBlock>(vectors[i], vectors[i + kBlock], kEachLane);
+        vectors[i] = swapped.low + swapped.high;
+      }
     }
     return sum_each<2 * kBlock>(vectors);
   }

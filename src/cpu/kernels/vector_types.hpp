@@ -10,6 +10,7 @@
 
 #ifndef FOVEATE_INLINE
 #define FOVEATE_INLINE [[gnu::always_inline]] inline
+#define FOVEATE_INLINE_LAMBDA __attribute__((always_inline))
 #define FOVEATE_UNROLL _Pragma("GCC unroll 16")
 #endif
 

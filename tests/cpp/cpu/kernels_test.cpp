@@ -51,6 +51,13 @@ TEST_P(CpuKernels, EveryDecodeGroup) {
   }
 }
 
+TEST_P(CpuKernels, DecodeWithMoreHeadsThanATaskTakes) {
+  for (const int group : {1, 3, 8}) {
+    const Spec spec{.sequences = {{1, 35}}, .heads = 70 * group, .kv_heads = 70, .threads = 1};
+    make(spec).check_forward(kernels());
+  }
+}
+
 TEST_P(CpuKernels, SplitKeys) {
   for (const rules::Band band : {kCausal, rules::Band{2100, 0}}) {
     check_both(make({.sequences = {{1, 3300}, {3, 40}, {20, 2500, 1, 9}},

@@ -87,6 +87,30 @@ TEST_P(CpuRules, RandomProblems) {
   }
 }
 
+// The window cuts both ends of the keys, and the slopes make each piece rescale the earlier ones.
+TEST_P(CpuRules, DecodeOverSeveralPiecesOfATile) {
+  Dice dice(3);
+  Case given = make({.sequences = {{2, 803}}, .heads = 4, .kv_heads = 2, .band = {650, 0}});
+  given.attach(kAlibiSlopes, {FOVEATE_FLOAT32, {1, 1, 4, 1}}).fill([](Index at) {
+    return 0.002 * at.head;
+  });
+  add_bias(given, FOVEATE_FLOAT32, {1, 2, 4, 803}, dice);
+  given.problem().dropped_steps = 6554;
+  given.check_forward(kernels());
+}
+
+// One thread takes several heads together, and many threads take them one by one.
+TEST_P(CpuRules, DecodeBitsDoNotDependOnWhatOtherHeadsSee) {
+  const auto with_threads = [](int threads) {
+    Dice dice(4);
+    Case given = make({.sequences = {{1, 300}}, .heads = 8, .kv_heads = 8, .threads = threads});
+    add_mask(given, {1, 1, 8, 300}, dice);
+    given.check_forward(kernels());
+    return given.bytes(kOut);
+  };
+  EXPECT_EQ(with_threads(1), with_threads(5));
+}
+
 // A group of 3 leaves the heads of one position in two tiles.
 TEST_P(CpuRules, SummedGradientsAreRightAndDoNotDependOnTheThreads) {
   for (const Sizes sizes :
