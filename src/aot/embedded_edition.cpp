@@ -37,8 +37,9 @@ struct Contents {
 };
 
 const Contents& contents() {
-  static const Contents read;
-  return read;
+  // Never destroyed: other threads may still be planning while the process exits.
+  static const auto* const read = new Contents;
+  return *read;
 }
 
 void admit(Device device, const Variant& variant) {

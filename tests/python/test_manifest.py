@@ -113,6 +113,7 @@ def test_the_command_line_replaces_the_architectures(variants):
         ("[true]", "[1]", "causal: 1 isn't valid; give it true, false or both"),
         ("[true]", "[]", "causal: the list is empty"),
         ("[true]", "[True]", "not valid TOML: Invalid value (at line 8"),
+        (" [true]", "\u00a0[true]", "line 8, column 9): 'causal =\\xa0[true]'"),
         ('dtype = ["bf16"]', "", "dtype: missing; give it one or more of fp16, bf16, fp32"),
         ('namespace = "mine"', "", "namespace: missing"),
         ("mine", "my-lib", 'namespace: "my-lib" isn\'t a C identifier'),

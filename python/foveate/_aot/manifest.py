@@ -5,6 +5,7 @@ import difflib
 import itertools
 import json
 import math
+import re
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -71,7 +72,7 @@ def read(path: Path, architectures: Sequence[str] = ()) -> Manifest:
         top.fail("format", f"is {_shown(number)}, but this release reads format {FORMAT}{upgrade}")
     top.allow_only(_TOP_KEYS)
 
-    namespace = top.required("namespace", 'as in namespace = "mine"')
+    namespace = top.required("namespace", 'a C identifier, as in namespace = "mine"')
     if flaw := namespaces.flaw_in(namespace):
         top.fail("namespace", f"{_shown(namespace)} {flaw}")
     listed = top.names("architectures", release().architectures)
@@ -94,14 +95,19 @@ def read(path: Path, architectures: Sequence[str] = ()) -> Manifest:
 
 def _parse(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise ManifestError(f"{path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ManifestError(f"{path}: line {line} isn't UTF-8; save the file as UTF-8") from error
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise ManifestError(f"{path}: not valid TOML: {error}") from error
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        # Quoting the line shows characters that an editor hides, such as a no-break space.
+        found = re.search(r"at line (\d+)", str(error))
+        quoted = ": " + repr(text.split("\n")[int(found[1]) - 1][:100]) if found else ""
+        raise ManifestError(f"{path}: not valid TOML: {error}{quoted}") from error
 
 
 @dataclasses.dataclass(frozen=True)
@@ -154,7 +160,7 @@ class _Section:
                 sized and not 1 <= given <= _LARGEST_DIM
             ):
                 self.fail(key.name, f"{_shown(given)} isn't valid; give it {hint}, without quotes")
-            return given  # type: ignore[no-any-return]
+            return given
 
         return self.items(key.name, hint, convert)
 
