@@ -120,7 +120,7 @@ def test_checkpointing(op):
     assert_same(lambda *inputs: checkpoint(op, *inputs, use_reentrant=False), op, make_inputs())
 
 
-@pytest.mark.parametrize("op", [x for x in NATIVE if x is not dynamic_mask_attention])
+@pytest.mark.parametrize("op", NATIVE)
 def test_a_cuda_graph(gpu, op):
     torch.use_deterministic_algorithms(True)
     try:

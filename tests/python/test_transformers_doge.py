@@ -34,7 +34,6 @@ def test_generation(cache):
     models.assert_generates_like_eager(model, make_batch("left"), twin, **options)
 
 
-@pytest.mark.cpu_only
 @pytest.mark.timeout(120, method="thread")
 def test_the_linear_path_in_16_bits(device):
     model, twin = (

@@ -169,7 +169,7 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
             parts = [_launch.allocate(x, x.shape) for x in inputs]
             results = (out[:, step.rows], lse[..., step.rows].contiguous())
             wanted = [name in step.operands for name in _operands.LEARNED]
-            _, learned = _launch.backward(
+            learned = _launch.backward(
                 parts,
                 inputs,
                 results,
@@ -179,7 +179,7 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
                 step.options,
                 wanted,
             )
-            dsinks = dsinks if learned is None else learned
+            dsinks = next((x for x in learned if x is not None), dsinks)
             dq[:, step.rows].add_(parts[0])
             sums = sums if transfer is None else transfer.wait()
             for total, part in zip(sums, parts[1:], strict=True):
