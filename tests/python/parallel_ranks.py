@@ -13,6 +13,7 @@ import sys
 
 import torch
 import torch.distributed as dist
+from torch.autograd import profiler_legacy
 from torch.utils.checkpoint import checkpoint
 
 from cases import dense, packed
@@ -107,12 +108,15 @@ def check_errors(group):
 
 
 def peak_bytes(mode, group):
-    """The most memory that both passes hold at once, for sequences of a fixed whole length."""
+    """A bound on what both passes hold at once, for sequences of a fixed whole length."""
     leaves = [torch.zeros(1, 384 // group.size(), 12, 64).requires_grad_() for _ in "qkv"]
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        mode(*leaves, group=group, causal=True).sum().backward()
-    events = [x for x in profile.kineto_results.events() if x.name() == "[memory]"]
-    changes = [x.nbytes() for x in sorted(events, key=lambda x: x.start_ns())]
+    # The older profiler, as the newer takes seconds to import.
+    torch.autograd._enable_profiler_legacy(profiler_legacy.profile(profile_memory=True).config())
+    mode(*leaves, group=group, causal=True).sum().backward()
+    threads = torch.autograd._disable_profiler_legacy()
+    changes = [event.cpu_memory_usage() for event in max(threads, key=len)]
+    if mode is all_to_all_attention:  # gloo's own threads free some of its tensors, unseen.
+        return sum(change for change in changes if change > 0)
     return max(itertools.accumulate(changes))
 
 

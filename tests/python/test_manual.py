@@ -90,5 +90,3 @@ def test_the_listed_error_messages_exist():
     messages = [row[0].strip("`") for row in table if row[0].startswith("`")]
     assert messages
     assert [message for message in messages if message not in source] == []
-
-
