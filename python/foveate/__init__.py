@@ -5,12 +5,16 @@ import torch as _torch  # noqa: F401
 
 from foveate import _native, _nvidia_wheels, _provider, distributed, transformers
 from foveate._attention import attention, attention_with_cache
+from foveate._dynamic_cache import DynamicMaskCache
 from foveate._dynamic_mask import dynamic_mask_attention
+from foveate._key_scores import KeyScores
 from foveate._masks import summarize_mask
 from foveate._merge import merge
 from foveate._sdpa import scaled_dot_product_attention
 
 __all__ = [
+    "DynamicMaskCache",
+    "KeyScores",
     "__version__",
     "attention",
     "attention_with_cache",

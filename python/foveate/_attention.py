@@ -118,8 +118,7 @@ def attention(
         lengths = [_longest("max_seqlen_q", max_seqlen_q), _longest("max_seqlen_k", max_seqlen_k)]
     out, lse, weights = _routing.attend((q, k, v), operands, options, return_lse, lengths)
     assert weights is not None
-    if options.dropout:  # The library negates the weights that it dropped.
-        weights = weights.clamp_min_(0).div_(1 - options.dropout)
+    weights = after_dropout(weights, options.dropout)
     return (out, lse, weights) if return_lse else (out, weights)
 
 
@@ -226,6 +225,11 @@ def attention_with_cache(
         operands.update(_masks.operands_of(mask))
     results = _cache.attend(q, k_cache, v_cache, operands, options, return_lse, out)
     return results if return_lse else results[0]
+
+
+def after_dropout(weights: Tensor, rate: float) -> Tensor:
+    """In place, from the library's weights, in which those that it dropped are negated."""
+    return weights.clamp_min_(0).div_(1 - rate) if rate else weights
 
 
 def _longest(name: str, hint: int | Tensor | None) -> int:

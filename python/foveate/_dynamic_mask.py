@@ -57,13 +57,6 @@ def dynamic_mask_attention(
         seqlens_q=seqlens_q,
         seqlens_k=seqlens_k,
     )
-    options = options._replace(keep=checked_keep(keep))
+    options = options._replace(keep=_options.at_least_one("keep", keep))
     out, lse, _ = _routing.attend((q, k, v), operands, options, return_lse)
     return (out, lse) if return_lse else out
-
-
-def checked_keep(keep: int) -> int:
-    keep = _options.integer("keep", keep)
-    if keep < 1:
-        raise ValueError(f"keep is {keep}; expected at least 1")
-    return keep

@@ -35,9 +35,10 @@ def count_sequences(q: Tensor, cu_seqlens_q: Tensor | None) -> int:
     return q.size(0) if q.dim() > 0 else 0
 
 
-def draw_dropout_state(device: torch.device) -> Tensor:
+def draw_dropout_state(device: torch.device, generator: torch.Generator | None = None) -> Tensor:
     """A seed and an offset. As PyTorch draws them, they follow its seed, graphs and checkpoints."""
-    return torch.randint((1 << 63) - 1, (2,), dtype=torch.int64, device=device)
+    chosen: dict[str, Any] = {} if generator is None else {"generator": generator}
+    return torch.randint((1 << 63) - 1, (2,), dtype=torch.int64, device=device, **chosen)
 
 
 def translated(operands: Operands, q: Tensor, k: Tensor) -> Operands:

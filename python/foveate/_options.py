@@ -78,6 +78,13 @@ def positive_integer(name: str, value: int) -> int:
     return value
 
 
+def at_least_one(name: str, value: int) -> int:
+    value = integer(name, value)
+    if value < 1:
+        raise ValueError(f"{name} is {value}; expected at least 1")
+    return value
+
+
 def check_length_hint(name: str, hint: object) -> None:
     """The kernels find the true lengths themselves, so they never read a hint's value."""
     if hint is not None and not isinstance(hint, (int, Tensor, Integral, torch.SymInt)):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from rich.console import Console
 
-from foveate._bench import clocks, decode, features, report, startup, training
+from foveate._bench import clocks, decode, dynamic_mask, features, report, startup, training
 from foveate._bench.race import REFERENCE, only_peers, race, race_backward
 from foveate._bench.results import OURS, Case, Row, Timings, run_case
 from foveate._bench.suites import SUITES
@@ -220,6 +220,16 @@ def test_small_feature_cases_agree_with_their_reference():
         rows = [run_case(case) for suite in suites for case in suite(shape, CPU, unit_clock)]
     assert {r.case.title: r.timings for r in rows if r.timings != Timings({OURS: 1})} == {}
     assert len(rows) == 18
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_small_dynamic_mask_cases_agree_with_their_reference(device):
+    device, clock = (CPU, unit_clock) if device == "cpu" else (CUDA, clocks.gpu_clock)
+    shape = dynamic_mask.Shape(200, keep=48, heads=training.Heads(query=4, kv=2, dim=128))
+    cases = dynamic_mask.training_cases(shape, device, clock)
+    for case in (*cases, dynamic_mask.decode_case(shape, device, clock)):
+        result = run_case(case)
+        assert not result.failed, result.timings.notes
 
 
 @pytest.mark.parametrize("device", [CPU, pytest.param(CUDA, marks=pytest.mark.gpu)])

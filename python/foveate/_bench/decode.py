@@ -55,7 +55,7 @@ class Step:
                 **calls,
             }
         if device.type == "cuda":
-            calls = {name: _replayed(call) for name, call in calls.items()}
+            calls = {name: replayed(call) for name, call in calls.items()}
         return race({**calls, REFERENCE: tensors.reference}, clock)
 
 
@@ -130,7 +130,7 @@ class _Tensors:
         return rows[: self.step.lengths[index]].float().transpose(0, 1)
 
 
-def _replayed(call: Callable[[], Tensor]) -> Callable[[], Tensor]:
+def replayed(call: Callable[[], Tensor]) -> Callable[[], Tensor]:
     """Replays a CUDA graph of `call`. The first use captures it, so that a refusal is noted."""
 
     @functools.cache

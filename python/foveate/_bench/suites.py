@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from foveate._bench import cpu, decode, features, host, llama, startup, training
+from foveate._bench import cpu, decode, dynamic_mask, features, host, llama, startup, training
 from foveate._bench.results import Case
 
 Suite = Callable[[torch.device], list[Case]]
@@ -16,6 +16,7 @@ SUITES: dict[str, dict[str, Suite]] = {
         "decode": decode.decode,
         "bias": features.bias,
         "features": features.features,
+        "dynamic_mask": dynamic_mask.dynamic_mask,
         "llama": llama.llama,
         "host": host.host,
         "startup": startup.startup,
