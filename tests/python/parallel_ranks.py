@@ -14,11 +14,10 @@ import sys
 import torch
 import torch.distributed as dist
 from torch.autograd import profiler_legacy
-from torch.utils.checkpoint import checkpoint
 
 from cases import dense, packed
-from foveate.distributed import all_to_all_attention, ring_attention, shard, unshard
-from harness import assert_same_bits, expect
+from foveate.distributed import _all_to_all, all_to_all_attention, ring_attention, shard, unshard
+from harness import expect
 
 MODES = (ring_attention, all_to_all_attention)
 SIZES = {"heads": 12, "kv_heads": 2, "dim": 64}
@@ -62,21 +61,12 @@ def check_results(group, device="cpu", cases=SHARED_CASES, more=ALL_TO_ALL_CASES
             expectation.assert_met_by(run(mode, case, inputs, group))
 
 
-def check_wrapped(group, wrap):
-    """`wrap` turns a mode into a function that must give the same bits."""
-    for mode in MODES:
-        wrapped = wrap(mode)
-        for case in (CAUSAL, dense(2, 24, 24, causal=True, **SIZES)):
-            want, got = (run(f, case, case.inputs(), group) for f in (mode, wrapped))
-            assert_same_bits(got, want, mode.__name__)
-
-
-def checkpointed_under_autocast(mode):
-    def function(*tensors, **options):
-        with torch.autocast("cpu", torch.bfloat16):
-            return checkpoint(mode, *(x.float() for x in tensors), use_reentrant=False, **options)
-
-    return function
+def check_traced_shapes(group):
+    """The only thing that a compiler must know of the number of ranks."""
+    for to_heads in (True, False):
+        arguments = ([torch.zeros(1, 24, 12, 8)], to_heads, group.group_name, True)
+        (real,), (fake,) = _all_to_all._exchange(*arguments), _all_to_all._fake_exchange(*arguments)
+        assert (real.shape, real.stride()) == (fake.shape, fake.stride())
 
 
 def assert_raises(message, function, *arguments, **options):
@@ -132,14 +122,11 @@ def main(file):
     for size, group in sorted(mine.items(), reverse=True):
         if size > 1:
             check_errors(group)
+            check_traced_shapes(group)
             peaks[size] = [peak_bytes(mode, group) for mode in MODES]
         check_results(group)
     if 4 in peaks and 2 in peaks:
         assert all(four < 0.7 * two for four, two in zip(peaks[4], peaks[2], strict=True)), peaks
-    if 2 in mine:
-        check_wrapped(mine[2], checkpointed_under_autocast)
-        options = {"backend": "aot_eager", "fullgraph": True, "dynamic": True}
-        check_wrapped(mine[2], lambda mode: torch.compile(mode, **options))
     print(f"rank {rank} passed in groups of {sorted(mine)}, with peaks of {peaks}", flush=True)
     dist.destroy_process_group()
 

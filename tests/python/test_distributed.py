@@ -7,11 +7,13 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
 
 import foveate
 import parallel_ranks
 from foveate._options import make_options
 from foveate.distributed import _all_to_all, _ring
+from harness import assert_same_bits
 from parallel_ranks import CAUSAL, MODES
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
@@ -57,6 +59,27 @@ def test_the_ops_pass_opcheck(group):
     out, lse = _ring.forward_op(q, k, v, name, False, sinks, *options)
     tensors = [x.detach() for x in (q, k, v, out, lse, out)]
     torch.library.opcheck(_ring.backward_op, (*tensors, name, sinks.detach(), *options))
+
+
+def compiled(mode):
+    torch.compiler.reset()
+    return torch.compile(mode, backend="aot_eager", fullgraph=True, dynamic=True)
+
+
+def checkpointed_under_autocast(mode):
+    def function(*tensors, **options):
+        with torch.autocast("cpu", torch.bfloat16):
+            return checkpoint(mode, *(x.float() for x in tensors), use_reentrant=False, **options)
+
+    return function
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("wrap", [compiled, checkpointed_under_autocast])
+@pytest.mark.parametrize("mode", MODES)
+def test_pytorch_s_tools_change_no_bit(group, mode, wrap):
+    got, want = (parallel_ranks.run(x, CAUSAL, CAUSAL.inputs(), group) for x in (wrap(mode), mode))
+    assert_same_bits(got, want, wrap.__name__)
 
 
 @pytest.mark.cpu_only

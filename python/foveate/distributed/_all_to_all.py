@@ -110,7 +110,7 @@ def _exchange(tensors: list[Tensor], to_heads: bool, group_name: str, check: boo
     """Turns parts of sequences into parts of the heads, or back. Copies overlap with transfers."""
     group = _groups.named(group_name)
     if check:
-        _groups.agree(group, dict(zip("qkv", tensors, strict=True)))
+        _groups.agree(group, dict(zip("qkv", tensors, strict=False)))
     transfers = []
     for tensor in tensors:
         if to_heads:

@@ -93,7 +93,7 @@ def pattern_of(
 
     if rules.segments is not None:
         captured = not torch.compiler.is_compiling() and is_cuda_stream_capturing()
-        if captured or padding is not None or pattern.chunk or not pattern.fresh or len_q != len_k:
+        if captured or padding is not None or not pattern.fresh or len_q != len_k:
             return None
         pattern.offsets = _offsets(rules.segments != rules.segments.roll(1, -1))
         return pattern
