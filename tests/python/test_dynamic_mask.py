@@ -7,11 +7,13 @@ import pytest
 import torch
 
 import foveate
-from cases import DTYPES, dense, packed, random_case
+from cases import DTYPES, dense, random_case
+from foveate import _launch
 from harness import assert_all, assert_same_bits, expect
 from top_keys import PATTERNS, Selection, assert_selects_exactly, make_scores
 
 CAUSAL = dense(2, 300, 300, causal=True, dtype=torch.float16)
+PACKED = CAUSAL.but(packed=True, spans_q=(140, 0, 3, 260), spans_k=(400, 7, 0, 260), margins=(5, 9))
 SMALL = Selection(dense(2, 9, 12, causal=True, dim=16, lse_gradient=True), keep=4)
 
 
@@ -29,6 +31,13 @@ def test_dynamic_mask_selects_exactly(device, pattern, len_q, len_k, keep, causa
     assert_selects_exactly(make_scores(pattern, (1, len_k), keep), len_q, keep, causal, device)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("pattern", ["random", "tied", "plateau"])
+@pytest.mark.parametrize("keep", [100, 4500])
+def test_long_sequences_select_exactly(pattern, keep):
+    assert_selects_exactly(make_scores(pattern, (2, 14000), keep), 13001, keep, True, "cuda")
+
+
 @pytest.mark.parametrize(
     "selection",
     [
@@ -40,14 +49,7 @@ def test_dynamic_mask_selects_exactly(device, pattern, len_q, len_k, keep, causa
         Selection(CAUSAL.but(used_q=(300, 140), used_k=(290, 200)), 64, masked=True),
         Selection(CAUSAL.but(spans_q=(0, 0)), 5),
         Selection(CAUSAL.but(spans_k=(0, 0)), 5),
-        Selection(
-            packed((140, 0, 3, 260), (400, 7, 0, 260), causal=True, dtype=torch.float16).but(
-                margins=(5, 9)
-            ),
-            33,
-            "drifting",
-            masked=True,
-        ),
+        pytest.param(Selection(PACKED, 33, "drifting", masked=True), marks=pytest.mark.sanitizer),
     ],
     ids=[
         *("keep-1", "keep-all", "not-causal", "one-query", "fewer-keys", "padded"),
@@ -109,6 +111,60 @@ def test_dynamic_mask_takes_any_strides(device):
         setattr(inputs, name, getattr(inputs, name).mT.contiguous().mT)
     inputs.indices["key_scores"] = inputs.indices["key_scores"].contiguous()
     assert_same_bits(selection.run(inputs, deterministic=True), want, "with other strides")
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "spoiled_q", "spoiled_k"),
+    [
+        ("cu_seqlens_q", 2, slice(None), slice(None)),
+        ("cu_seqlens_k", 2**31 - 1, slice(None), slice(None)),
+        ("seqlens_q", -1, slice(148, 408), slice(412, 672)),
+        ("seqlens_k", 261, slice(148, 408), slice(412, 672)),
+    ],
+)
+def test_dynamic_mask_with_bad_index_data(device, name, value, spoiled_q, spoiled_k):
+    """Bad offsets spoil everything on a GPU, and a bad length its own sequence."""
+    case = PACKED.but(used_q=PACKED.spans_q, used_k=PACKED.spans_k)
+    inputs = Selection(case, 33).inputs(device)
+    inputs.indices[name][3] = value
+    leaves = [inputs.q, inputs.k, inputs.v, inputs.indices.pop("key_scores").mT]
+    q, k, v, scores = (x.requires_grad_() for x in leaves)
+    if device == "cpu":
+        with pytest.raises(ValueError, match=rf"{name}\[3\] is {value}"):
+            foveate.dynamic_mask_attention(q, k, v, scores.mT, keep=33, **inputs.indices)
+        return
+    with _launch.forced(backend="hopper", poison=7.0):  # so that NaN shows a write
+        out = foveate.dynamic_mask_attention(q, k, v, scores.mT, keep=33, **inputs.indices)
+        results = (out, *torch.autograd.grad(out, leaves, inputs.dout))
+    for result, rows in zip(results, [spoiled_q] * 2 + [spoiled_k] * 3, strict=True):
+        want = torch.zeros_like(result, dtype=torch.bool)
+        want[rows] = True
+        assert_all(result.isnan() == want, "NaN in the spoiled rows alone")
+
+
+@pytest.mark.gpu
+def test_scores_may_change_between_replays():
+    selection = Selection(CAUSAL, 37)
+    inputs, later = selection.inputs("cuda"), Selection(CAUSAL, 37, "falling").inputs("cuda")
+    arguments = (inputs.q, inputs.k, inputs.v, inputs.indices["key_scores"])
+    foveate.dynamic_mask_attention(*arguments, keep=37)  # compiles, which a capture can't
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = foveate.dynamic_mask_attention(*arguments, keep=37)
+    arguments[3].copy_(later.indices["key_scores"])
+    graph.replay()
+    expect(CAUSAL, later).assert_met_by({"out": out})
+
+
+def test_dynamic_mask_workspace_is_linear(device, monkeypatch):
+    sizes, allocate = [], _launch._workspace
+    monkeypatch.setattr(_launch, "_workspace", lambda q, n: sizes.append(n) or allocate(q, n))
+    for length in (512, 4096):
+        x = torch.ones(1, length, 1, CAUSAL.dim, dtype=CAUSAL.dtype, device=device).requires_grad_()
+        foveate.dynamic_mask_attention(x, x, x, x[..., 0].mT, keep=8).sum().backward()
+    short_forward, short_backward, forward, backward = sizes
+    assert forward <= 8 * short_forward
+    assert backward <= 8 * short_backward
 
 
 def test_the_thread_count_changes_no_bits():

@@ -17,6 +17,7 @@ from manual import PAGES, ROOT, SIGNATURES, blocks, quoted, rows, section
 # Pages whose Python blocks run in order as one program. Those of other pages need only parse.
 RUNNABLE = (
     "distributed.md",
+    "dynamic-mask.md",
     "flash-attention.md",
     "python-api.md",
     "pytorch.md",
