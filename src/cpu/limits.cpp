@@ -41,11 +41,14 @@ Limits measure_limits(foveate_dtype dtype, int threads, const void* memory, std:
   run_team(threads, [](Worker& /*worker*/) {});  // wakes the threads
   const double flop = rate_of(threads, threads * kTasksForThread,
                               [&](i64 /*index*/) { return kernels.run_arithmetic(kRounds); });
-  const double read = rate_of(threads, static_cast<i64>(ceil_div(bytes, kPiece)), [&](i64 index) {
-    return kernels.run_reads(static_cast<const std::byte*>(memory) + index * kPiece,
-                             lesser<std::size_t>(kPiece, bytes - index * kPiece));
-  });
-  return {flop, read};
+  // Which way of reading is faster depends on the machine.
+  const auto read = [&](bool prefetching) {
+    return rate_of(threads, static_cast<i64>(ceil_div(bytes, kPiece)), [&](i64 index) {
+      return kernels.run_reads(static_cast<const std::byte*>(memory) + index * kPiece,
+                               lesser<std::size_t>(kPiece, bytes - index * kPiece), prefetching);
+    });
+  };
+  return {flop, greater(read(false), read(true))};
 }
 
 }  // namespace foveate::cpu

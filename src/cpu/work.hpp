@@ -173,7 +173,7 @@ struct Kernels {
 
   // For measuring the machine. They return the FLOP done and the bytes read.
   double (*run_arithmetic)(int rounds);
-  std::size_t (*run_reads)(const std::byte* memory, std::size_t bytes);
+  std::size_t (*run_reads)(const std::byte* memory, std::size_t bytes, bool prefetching);
 };
 
 }  // namespace foveate::cpu

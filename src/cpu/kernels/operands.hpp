@@ -3,6 +3,7 @@
 
 #include <type_traits>
 
+#include "cpu/kernels/prefetch.hpp"
 #include "cpu/kernels/product.hpp"
 #include "cpu/kernels/rows.hpp"
 #include "cpu/kernels/scratch.hpp"
@@ -15,34 +16,16 @@ FOVEATE_INLINE int words_in(int width) { return padded(width) / kPerWord; }
 // The rows or the depth of a product over a head dim.
 FOVEATE_INLINE int in_units(int width) { return round_up(width, kUnit); }
 
-// Packing has little to do for each row, and the rows of one head are usually too far apart for the
-// hardware to see the pattern. So it asks for them a few ahead.
-class RowsAhead {
- public:
-  RowsAhead(const Tensor& tensor, RowList rows, int count)
-      : next_(rows), end_(rows + count), bytes_(dense_bytes(tensor)) {
-    advance(8);
-  }
-
-  FOVEATE_INLINE void advance(int rows) {
-    for (; rows > 0 && next_ != end_; --rows, ++next_) {
-      for (i64 at = 0; *next_ != nullptr && at < bytes_; at += kCacheLine) prefetch(*next_ + at);
-    }
-  }
-
- private:
-  RowList next_;
-  RowList end_;
-  i64 bytes_;
-};
+constexpr int kRowsAhead = 8;
 
 // For a product whose depth runs along the rows.
 [[gnu::noinline]] inline void pack_along(const Tensor& tensor, RowList rows, int count, Matrix to) {
   with_cache_dtype(tensor.dtype, [&]<class Type>(Type) {
     const RowFormat<Type> format(tensor);
-    RowsAhead ahead(tensor, rows, count);
+    Prefetcher ahead(rows, count, dense_bytes(tensor));
+    ahead.fetch_rows(kRowsAhead);
     for (int i = 0; i < count; ++i) {
-      ahead.advance(1);
+      ahead.fetch_rows(1);
       const std::byte* row = rows[i];
       float* words = to.row(i);
       if (kPerWord == 2 && std::is_same_v<Type, Bfloat16> && row != nullptr &&
@@ -64,9 +47,10 @@ class RowsAhead {
                                           Matrix to) {
   with_cache_dtype(tensor.dtype, [&]<class Type>(Type) {
     const RowFormat<Type> format(tensor);
-    RowsAhead ahead(tensor, rows, count);
+    Prefetcher ahead(rows, count, dense_bytes(tensor));
+    ahead.fetch_rows(kRowsAhead);
     for (int i = 0; i < count; i += 2) {
-      ahead.advance(2);
+      ahead.fetch_rows(2);
       const std::byte* first = rows[i];
       const std::byte* second = rows[i + 1];
       for (int column = 0; column < format.width(); column += kPanel) {

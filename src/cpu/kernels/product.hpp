@@ -12,6 +12,7 @@
 
 #include <cstdint>
 
+#include "cpu/kernels/prefetch.hpp"
 #include "cpu/kernels/vector.hpp"
 
 namespace foveate::cpu::FOVEATE_TARGET {
@@ -28,7 +29,8 @@ struct Product {
   Matrix right;  // depth x kPanel
   Matrix result;
   int rows;
-  int depth;  // in elements
+  int depth;               // in elements
+  Ahead* ahead = nullptr;  // to fetch meanwhile
 };
 
 enum class Update : std::uint8_t {

@@ -86,6 +86,7 @@ template <Update kUpdate>
       tile_load<5>(left + kTileSide * left_stride, left_stride * kWordBytes);
       tile_multiply<2, 5, 6>();
       tile_multiply<3, 5, 7>();
+      fetch(product.ahead);
     }
     store_block<0, 1, 2, 3>(block);
   }

@@ -15,6 +15,7 @@ struct ProductScope {};
 // Sums start from 0 and join the result at the end, so a long sum is a sum of short ones.
 template <Update kUpdate, int kRows>
 FOVEATE_INLINE void multiply_block(const Product& product, int first_row, const float* factors) {
+  fetch(product.ahead);
   const i64 row_stride = product.left.row_stride;
   const float* left = product.left.data + first_row * row_stride;
   const float* right = product.right.data;

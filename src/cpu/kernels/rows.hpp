@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <type_traits>
 
+#include "cpu/kernels/prefetch.hpp"
 #include "cpu/kernels/vector.hpp"
 #include "cpu/work.hpp"
 
@@ -157,9 +158,6 @@ class RowFormat {
   });
 }
 
-// Kernels reach rows through lists of addresses, so they don't know how a sequence is laid out.
-using RowList = const std::byte**;
-
 // The one place where keys and values are addressed. Those outside `wanted`, which lies within
 // rules::live_keys, are null, and their pages aren't looked up.
 [[gnu::noinline, gnu::flatten]] inline void list_keys(const Call& call, const Tensor& tensor,
@@ -179,9 +177,6 @@ using RowList = const std::byte**;
   }
   for (; key < tile.end; ++key) *list++ = nullptr;
 }
-
-// To the second-level cache: the first can't hold many rows at the usual strides.
-FOVEATE_INLINE void prefetch(const std::byte* address) { __builtin_prefetch(address, 0, 2); }
 
 // What is worth prefetching of a row.
 inline i64 dense_bytes(const Tensor& tensor) {
