@@ -19,6 +19,8 @@ schedule::Tiling tiling_for(const Problem& problem, const DeviceInfo& device,
   const int pack = shape.gathers ? pack_of(problem) : 1;
   // L2 is two halves that each keep their own copy, and the held tiles and results pass through.
   int divisor = 3;
+  int early = 1;
+  hopper::tune("early", early);
   hopper::tune("l2", divisor);
   const i64 budget = device.l2_bytes / divisor;
   // A key tile streams the queries of its whole group.
@@ -31,7 +33,8 @@ schedule::Tiling tiling_for(const Problem& problem, const DeviceInfo& device,
           .heads = queries ? problem.heads / pack : problem.kv_heads,
           .sharing_heads = queries ? problem.group_size() / pack : 1,
           .cached_columns = static_cast<int>(budget / column_bytes),
-          .pack = pack};
+          .pack = pack,
+          .early = early};
 }
 
 i64 slots_of(const Problem& problem) { return i64{problem.sequences} + (problem.packed ? 2 : 0); }

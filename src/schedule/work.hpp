@@ -47,10 +47,12 @@ struct Tiling {
   // Each of `heads` stands for this many query heads, whose rows are interleaved: row r is token
   // r / pack of member r % pack. That fills a tile when there are few queries.
   int pack = 1;
+  int early = 1;
 
   FOVEATE_SHARED constexpr Tiling with(TileShape shape) const {
     return {band,  shape.side,    shape.rows,     shape.columns,
-            heads, sharing_heads, cached_columns, shape.gathers ? pack : 1};
+            heads, sharing_heads, cached_columns, shape.gathers ? pack : 1,
+            early};
   }
 
   FOVEATE_SHARED constexpr int tiles(const rules::Sequence& sequence) const {
@@ -102,13 +104,11 @@ FOVEATE_SHARED constexpr Place place(const Tiling& tiling, const rules::Sequence
   const int length = tiles == splits ? 1 : sequence.extent(opposite(tiling.side)).length;
   const int fitting = greater(tiling.cached_columns / greater(length, 1), 1);
   const int group = lesser(fitting, ceil_div(heads, tiling.sharing_heads)) * tiling.sharing_heads;
-  const int short_group = heads % group;
-  int first_head = 0;
-  int size = short_group;
-  if (index >= short_group * tiles) {
-    first_head = short_group + (index / tiles - short_group) / group * group;
-    size = group;
-  }
+  const int early = greater(group / tiling.sharing_heads / tiling.early, 1) * tiling.sharing_heads;
+  const int last_head = heads - group;
+  const int head = index / tiles;
+  const int first_head = head >= last_head ? last_head : head / early * early;
+  const int size = head >= last_head ? group : lesser(early, last_head - first_head);
   const int within = index - first_head * tiles;
   const int rank = within / size;
   const bool later_queries_see_more = tiling.band.right <= tiling.band.left;

@@ -5,6 +5,7 @@ from test_built_kernels import *
 from test_cache import *
 from test_cache_index_data import *
 from test_conformance import *
+from test_decoding import *
 from test_dropout import *
 from test_dynamic_mask import *
 from test_flash_attn import *

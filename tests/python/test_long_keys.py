@@ -12,7 +12,7 @@ from planes import Plane
 
 SMALL = {"heads": 2, "kv_heads": 1}
 RAGGED = packed(
-    (150, 0, 17, 70), (1300, 300, 1100, 900), used_q=(131, 0, 17, 70), margins=(3, 5), **SMALL
+    (150, 0, 17, 70), (2000, 300, 1700, 1300), used_q=(131, 0, 17, 70), margins=(3, 5), **SMALL
 )
 
 
@@ -26,7 +26,7 @@ def run_fused(case, inputs, schedule="auto", poison=math.nan):
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize(
-    "case", [dense(1, 200, 1000, causal=True, **SMALL), RAGGED], ids=["dense", "packed"]
+    "case", [dense(1, 200, 1400, causal=True, **SMALL), RAGGED], ids=["dense", "packed"]
 )
 def test_many_keys_briefly(gpu, case, dim):
     case = case.but(dim=dim, lse_gradient=True)
@@ -38,9 +38,9 @@ def test_many_keys_briefly(gpu, case, dim):
 @pytest.mark.parametrize(
     "case",
     [
-        dense(2, 129, 1025),
-        dense(1, 1700, 1700, causal=True, heads=1, kv_heads=1),
-        dense(3, 70, 1500, window=(900, 5), used_q=(70, 0, 33), used_k=(1401, 700, 0), **SMALL),
+        dense(2, 129, 1281),
+        dense(1, 2600, 2600, causal=True, heads=1, kv_heads=1),
+        dense(3, 70, 1500, window=(1300, 5), used_q=(70, 0, 33), used_k=(1401, 700, 0), **SMALL),
         RAGGED.but(causal=True),
     ],
     ids=str,
@@ -66,13 +66,13 @@ def test_each_schedule(gpu, case, dim, schedule):
     ids=str,
 )
 def test_dims_and_rules(device, changes):
-    check(dense(2, 140, 1000, dim=128, causal=True, **SMALL).but(**changes), device)
+    check(dense(2, 140, 1400, dim=128, causal=True, **SMALL).but(**changes), device)
 
 
 @pytest.mark.parametrize("dim", [64, 128])
 def test_rows_past_the_last_key_add_nothing_to_dq(device, dim):
     """Such a row is zero, so its score of 0 would outweigh all of these, and overflow."""
-    case = dense(1, 70, 1000, dim=dim, **SMALL)
+    case = dense(1, 70, 1300, dim=dim, **SMALL)
     inputs = case.inputs(device)
     inputs.q[..., 0], inputs.k[..., 0] = 64, -64
     check(case, device, inputs)

@@ -1,6 +1,7 @@
 target_sources(foveate_host PRIVATE
   backend.cpp
   backward.cpp
+  decode.cpp
   forward.cpp
   operands.cpp
   specs.cpp

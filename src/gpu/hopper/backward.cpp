@@ -178,7 +178,9 @@ class BackwardPlan final : public Plan {
             .dk = operands.direct<u16>(kDk),
             .dv = operands.direct<u16>(kDv),
             .statistics = rows.statistics,
-            .query_sums = passes_ ? passes_->sums(operands.buffers.workspace) : QuerySums{}};
+            .query_sums = passes_ ? passes_->sums(operands.buffers.workspace) : QuerySums{},
+            .dk_map = passes_ ? operands.map(kDk, kWarpRows) : TensorMap{},
+            .dv_map = passes_ ? operands.map(kDv, kWarpRows) : TensorMap{}};
   }
 
   Problem problem_;

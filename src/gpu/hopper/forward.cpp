@@ -13,7 +13,6 @@
 namespace foveate::hopper {
 namespace {
 
-using gpu::in_bytes;
 using gpu::WorkspaceLayout;
 
 class ForwardPlan final : public Plan {
@@ -86,21 +85,12 @@ class ForwardPlan final : public Plan {
     ForwardParams params{};
     params.common = operands.common(config_.variant, schedule_.bind(batch, buffers.workspace), mask,
                                     config_.rows());
-    params.results = {operands.direct<u16>(kOut), operands.direct<float>(kLse),
-                      operands.plane(kSinks)};
+    params.results = operands.results();
     params.value_scale = operands.plane(kVScale);
     if (merge_) params.partials = merge_->partials(buffers.workspace);
     if (config_.stage_output) params.out = operands.map(kOut, kWarpRows);
     if (config_.gathered) {
-      params.gathered = {in_bytes(appended.q_layout, appended.q),
-                         in_bytes(problem_.layouts[kK], buffers.data[kK]),
-                         in_bytes(problem_.layouts[kV], buffers.data[kV]),
-                         pages_of(problem_, buffers),
-                         problem_.kv_heads,
-                         schedule_.needs_table()
-                             ? 0
-                             : 20000000 / (problem_.sequences * problem_.kv_heads * 2 *
-                                           (problem_.head_dim + problem_.value_dim))};
+      params.gathered = operands.gathered(appended.q_layout, appended.q);
     } else {
       params.boxed = {operands.map(appended.q_layout, appended.q, config_.rows()),
                       operands.map(kK, config_.shape.columns),
@@ -124,7 +114,11 @@ class ForwardPlan final : public Plan {
 }  // namespace
 
 std::unique_ptr<Plan> plan_forward(const Problem& problem) {
-  return std::make_unique<ForwardPlan>(problem, gpu::device_info(problem.device_index));
+  const gpu::DeviceInfo& device = gpu::device_info(problem.device_index);
+  if (const auto config = decode_config(problem, device.multiprocessors)) {
+    return plan_decode(problem, device, *config);
+  }
+  return std::make_unique<ForwardPlan>(problem, device);
 }
 
 }  // namespace foveate::hopper

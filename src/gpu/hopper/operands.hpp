@@ -39,6 +39,19 @@ struct Operands {
     return {map(Operand::kQ, queries), map(Operand::kK, keys), map(Operand::kV, keys)};
   }
 
+  // `q` may be a rotated copy.
+  GatheredInputs gathered(const Layout& q_layout, const void* q) const {
+    const auto rows = [&](Operand operand) {
+      return gpu::in_bytes(problem.layouts[operand], buffers.data[operand]);
+    };
+    return {gpu::in_bytes(q_layout, q), rows(Operand::kK), rows(Operand::kV),
+            pages_of(problem, buffers)};
+  }
+
+  kernels::Results results() const {
+    return {direct<u16>(Operand::kOut), direct<float>(Operand::kLse), plane(Operand::kSinks)};
+  }
+
   // `queries` is the number in one tile or block of the kernel.
   CommonParams common(const Variant& variant, const schedule::Schedule& schedule,
                       const rules::MaskSummary& mask, int queries) const;

@@ -10,6 +10,8 @@
 namespace foveate::hopper {
 
 std::unique_ptr<Plan> plan_forward(const Problem& problem);
+std::unique_ptr<Plan> plan_decode(const Problem& problem, const gpu::DeviceInfo& device,
+                                  const DecodeConfig& config);
 std::unique_ptr<Plan> plan_backward(const Problem& problem);
 
 template <class Config>

@@ -33,12 +33,16 @@ gpu::KernelSpec spec(const std::string& kernel, const std::string& config,
 }  // namespace
 
 gpu::KernelSpec spec_of(const ForwardConfig& config) {
-  const auto& [variant, shape, stage_output, gathered, values_in_keys, halved, fp8_stages,
-               wideners] = config;
+  const auto& [variant, shape, stage_output, gathered, values_in_keys, halved, fp8_stages] = config;
   return spec("forward",
               "ForwardConfig" + braced(variant, spell(shape), stage_output, gathered,
-                                       values_in_keys, halved, fp8_stages, wideners),
+                                       values_in_keys, halved, fp8_stages),
               include(gathered ? "forward_gathered.cuh" : "forward_boxed.cuh"));
+}
+
+gpu::KernelSpec spec_of(const DecodeConfig& config) {
+  const auto& [variant, halves] = config;
+  return spec("decode", "DecodeConfig" + braced(variant, halves));
 }
 
 gpu::KernelSpec spec_of(const QueryGradientConfig& config) {
@@ -47,9 +51,8 @@ gpu::KernelSpec spec_of(const QueryGradientConfig& config) {
 }
 
 gpu::KernelSpec spec_of(const KeyGradientConfig& config) {
-  const auto& [variant, shape, paired, fused, staged] = config;
-  return spec("key_gradient",
-              "KeyGradientConfig" + braced(variant, spell(shape), paired, fused, staged));
+  const auto& [variant, shape, paired, fused] = config;
+  return spec("key_gradient", "KeyGradientConfig" + braced(variant, spell(shape), paired, fused));
 }
 
 gpu::KernelSpec spec_of(const QueryPassConfig& config) {

@@ -9,6 +9,7 @@ namespace foveate::hopper {
 constexpr const char* kTarget = "sm_90a";
 
 gpu::KernelSpec spec_of(const ForwardConfig& config);
+gpu::KernelSpec spec_of(const DecodeConfig& config);
 gpu::KernelSpec spec_of(const QueryGradientConfig& config);
 gpu::KernelSpec spec_of(const KeyGradientConfig& config);
 gpu::KernelSpec spec_of(const QueryPassConfig& config);

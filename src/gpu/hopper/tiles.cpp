@@ -127,8 +127,7 @@ ForwardConfig gathered_config(const Problem& problem) {
       .gathered = true,
       .values_in_keys = !own_values,
       .halved = halved,
-      .fp8_stages = variant.fp8 ? 1 : 0,
-      .wideners = variant.fp8 ? 1 : 0};
+      .fp8_stages = variant.fp8 ? 1 : 0};
   // Memory's latency is what limits this kernel, so all the room goes to blocks in flight.
   Shape& shape = config.shape;
   if (own_values) raise_if_room(config, {&shape.head_stages, &shape.value_stages});
@@ -146,7 +145,8 @@ ForwardConfig gathered_config(const Problem& problem) {
 
 // Fusing costs two passes over an fp32 dQ, which a query must see enough keys to repay.
 std::optional<KeyGradientConfig> fused_config(const Problem& problem, const Variant& variant) {
-  int kFewestKeys = 384;
+  // The two kernels each do the work of the softmax and the rules, which weighs more at small dims.
+  int kFewestKeys = variant.plain() && widest(variant) > kPanelColumns ? 1280 : 640;
   tune("fuse", kFewestKeys);
   const rules::Visibility typical = typical_sequence(problem);
   const int keys = typical.partners(Side::kQuery, typical.length(Side::kQuery) / 2).size();
@@ -157,7 +157,6 @@ std::optional<KeyGradientConfig> fused_config(const Problem& problem, const Vari
     return std::nullopt;
   }
   KeyGradientConfig config{variant, {2, narrow ? 128 : 64, 1, 2, 2}, false, true};
-  tune("k.staged", config.staged);
   Shape& shape = config.shape;
   raise_if_room(config, {&shape.tile_stages, &shape.head_stages, &shape.value_stages});
   tune_shape("k", config.shape);
@@ -166,12 +165,30 @@ std::optional<KeyGradientConfig> fused_config(const Problem& problem, const Vari
 
 }  // namespace
 
+std::optional<DecodeConfig> decode_config(const Problem& problem, int multiprocessors) {
+  const Variant variant = variant_of(problem, Access::kDirect);
+  const i64 rows = i64{problem.rows_q} * problem.group_size();
+  const DecodeConfig config{variant, rows > DecodeConfig::kMostRows / 2 ? 2 : 1};
+  const bool free =
+      problem.schedule == FOVEATE_SCHEDULE_AUTO && problem.splits == 0 && !problem.batch_invariant;
+  const bool simple = !problem.packed && problem.band.chunk == 0 && problem.has(Operand::kV) &&
+                      !problem.has(Operand::kWeights) && !reads_directly(variant) &&
+                      !variant.dropout && variant.lifetimes == Access::kNone;
+  const i64 blocks = i64{problem.sequences} * (problem.rows_k / config.columns() + 1);
+  const bool sized = rows > 0 && rows <= DecodeConfig::kMostRows && blocks > 0 &&
+                     blocks <= kMaxRows && widest(variant) <= DecodeConfig::kMostDim &&
+                     variant.head_dim % 32 == 0 && variant.value_dim % 32 == 0;
+  int on = 1;
+  tune("d.on", on);
+  if (on && free && simple && sized && gathers(problem, multiprocessors)) return config;
+  return std::nullopt;
+}
+
 ForwardConfig forward_config(const Problem& problem, int multiprocessors) {
   ForwardConfig config =
       gathers(problem, multiprocessors) ? gathered_config(problem) : boxed_config(problem);
   tune_shape("f", config.shape);
   tune("f.stage", config.stage_output);
-  tune("f.wideners", config.wideners);
   tune("f.fp8", config.fp8_stages);
   return config;
 }

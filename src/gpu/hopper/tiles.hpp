@@ -1,6 +1,8 @@
 // Chooses each Hopper kernel's configuration. Needs no GPU.
 #pragma once
 
+#include <optional>
+
 #include "core/problem.hpp"
 #include "kernels/hopper/config.hpp"
 
@@ -11,6 +13,8 @@ constexpr int kMostDim = 256;
 constexpr int kMostForwardHeadDim = 576;
 constexpr int kMostForwardValueDim = 512;
 
+// If there is one, it serves in place of the forward kernel.
+std::optional<DecodeConfig> decode_config(const Problem& problem, int multiprocessors);
 ForwardConfig forward_config(const Problem& problem, int multiprocessors);
 QueryGradientConfig query_gradient_config(const Problem& problem);
 KeyGradientConfig key_gradient_config(const Problem& problem);

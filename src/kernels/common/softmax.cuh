@@ -53,23 +53,10 @@ class Softmax {
       sum_[half] *= shrink_[half];
       top_[half] = top[half];
     }
-    constexpr int kMode = EXP >> 8 & 7;
-    constexpr int kCut = kMode == 2   ? kColumns / 16
-                         : kMode == 3 ? kColumns / 8
-                         : kMode == 4 ? kColumns / 4
-                                      : 0;
-    if (kMode == 1) {
-      ptx::pin(anchor[0].shift);
-      ptx::pin(anchor[1].shift);
-      midway();
-    }
+    logits.each([&](float& x, Cell cell) { x = anchor[cell.half()].exponent(x); });
+    midway();
     logits.each([&](float& x, Cell cell) {
-      x = anchor[cell.half()].exponent(x);
-      if (cell.index < kCut) x = ptx::exp2(x);
-    });
-    if (kMode != 1 && kMode != 5) midway();
-    logits.each([&](float& x, Cell cell) {
-      if (cell.index >= kCut) x = ptx::exp2(x);
+      x = ptx::exp2(x);
       sum_[cell.half()] += x;
     });
   }

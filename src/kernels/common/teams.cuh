@@ -29,7 +29,10 @@ struct WarpTeam {
   }
 
  private:
-  FOVEATE_DEVICE static float exchange(float x, int step) { return ptx::exchange(x, step); }
+  template <class T>
+  FOVEATE_DEVICE static T exchange(T x, int step) {
+    return ptx::exchange(x, step);
+  }
   FOVEATE_DEVICE static schedule::Tally exchange(const schedule::Tally& x, int step) {
     return {ptx::exchange(x.entries, step), ptx::exchange(x.units, step),
             ptx::exchange(x.split_units, step)};

@@ -83,11 +83,10 @@ struct ForwardConfig {
   bool values_in_keys = false;  // then there are no value stages
   bool halved = false;          // two groups take the same rows, and half of the value columns each
   int fp8_stages = 0;           // buffers for blocks of K, and of V, that are yet to be widened
-  int wideners = 0;
 
   FOVEATE_SHARED constexpr int rows() const { return (halved ? 1 : shape.groups) * kGroupRows; }
   FOVEATE_SHARED constexpr Warps warps() const {
-    return {shape.groups, 1 + wideners, gathered || variant.skips()};
+    return {shape.groups, variant.fp8 ? 2 : 1, gathered || variant.skips()};
   }
   // The value columns of one group.
   FOVEATE_SHARED constexpr int out_dim() const {
@@ -106,6 +105,29 @@ struct ForwardConfig {
            shape.rule_bytes(variant, Side::kQuery, rows()) +
            (stage_output ? tile_bytes(rows(), variant.value_dim) : 0) +
            (gathered ? 3 : 1) * kControlBytes;
+  }
+};
+
+// The kernel for a few queries a KV head. Each warp has one tile of K and one of V.
+struct DecodeConfig {
+  static constexpr int kWarps = 4;
+  static constexpr int kThreads = 32 * kWarps;
+  static constexpr int kBlocksAMultiprocessor = 2;
+  static constexpr int kMostDim = 128;
+  static constexpr int kMostRows = kWarpRows;
+
+  Variant variant;
+  int halves;  // of a warp's 16 rows that can hold queries
+
+  FOVEATE_SHARED constexpr int rows() const { return 8 * halves; }
+  FOVEATE_SHARED constexpr int row_bytes(int dim) const { return variant.fp8 ? dim : 2 * dim; }
+  FOVEATE_SHARED constexpr int warp_keys() const {
+    return row_bytes(greater(variant.head_dim, variant.value_dim)) > 128 ? 32 : 64;
+  }
+  FOVEATE_SHARED constexpr int columns() const { return kWarps * warp_keys(); }
+  FOVEATE_SHARED constexpr int shared_bytes() const {
+    return kControlBytes + tile_bytes(columns(), row_bytes(variant.head_dim) / 2) +
+           tile_bytes(columns(), row_bytes(variant.value_dim) / 2);
   }
 };
 
@@ -132,15 +154,15 @@ struct KeyGradientConfig {
   bool paired;
   // It makes dQ too, which spares two of the pass's seven products but adds in no fixed order.
   bool fused = false;
-  bool staged = true;
 
   FOVEATE_SHARED constexpr int rows() const { return (paired ? 1 : shape.groups) * kGroupRows; }
-  FOVEATE_SHARED constexpr Warps warps() const { return {shape.groups, 1, variant.mask != Access::kNone}; }
+  FOVEATE_SHARED constexpr Warps warps() const {
+    return {shape.groups, 1, variant.mask != Access::kNone};
+  }
   FOVEATE_SHARED constexpr int shared_bytes() const {
     const int held = key_stages() * tile_bytes(rows(), variant.head_dim) +
                      shape.tile_stages * tile_bytes(rows(), variant.value_dim);
-    const int pool =
-        2 * tile_bytes(rows(), shape.columns) + (staged ? rows() * kPanelColumns * 4 : 0);
+    const int pool = 2 * tile_bytes(rows(), shape.columns) + rows() * kPanelColumns * 4;
     const int statistics = round_up(shape.head_stages * shape.columns * 8, 1024);
     const int handover = paired ? kHandoverStages * kGroupRows * shape.columns * 2 : 0;
     return held + shape.stream_bytes(variant.head_dim, variant.value_dim) + (fused ? pool : 0) +

@@ -20,7 +20,6 @@ class Consumer {
     for (auto work = shared_.work.first(); work; work = work.next()) {
       begin(work);
       await_keys(step_);
-      if (warp_ == 0) STAMP(4);
       start_scores(work, step_);
       finish_scores<0>(work, step_);
       weights_.assign(scores_);
@@ -41,19 +40,10 @@ class Consumer {
       }
 
       start_values(started);
-      if (warp_ == 0) STAMP(5);
       const Both<kernels::Finish> finish = end_rows(work.item());
       finish_values();
       store(work.item(), finish);
       work.release();
-#if EXP & 16
-      if (warp_ == 0 && ptx::lane() == 0 && blockIdx.x % 60 == 0 && work.count() >= kRehearsals) {
-        u32 e = clock();
-        u32* s = shared_.stamps;
-        printf("table %u item %u issued %u k %u lastv %u end %u\n", s[1] - s[0], s[2] - s[0],
-               s[3] - s[0], s[4] - s[0], s[5] - s[0], e - s[0]);
-      }
-#endif
     }
     if constexpr (kConfig.stage_output) ptx::wait_for_store_reads();
   }
@@ -86,7 +76,7 @@ class Consumer {
 
   // Gathered rows arrive by ordinary copies, which wgmma sees only after a fence.
   FOVEATE_DEVICE static void see_gathered_rows() {
-    if constexpr (kConfig.gathered && !(EXP & 1)) ptx::fence_async_reads();
+    if constexpr (kConfig.gathered) ptx::fence_async_reads();
   }
 
   FOVEATE_DEVICE void await_keys(u32 step) {
@@ -125,7 +115,8 @@ class Consumer {
     softmax_.absorb(scores_, logits_.units(), [&] {
       // Within a basic block ptxas moves the wait for the running product ahead of all the work
       // that could run under it. This wait has been passed already, and only ends the block.
-      if constexpr (kStillRunning > 0) {
+      // Wide values leave the softmax time enough without that.
+      if constexpr (kStillRunning > 0 && kOutDim <= 128) {
         pin(scores_);
         await_values();
       }
@@ -225,14 +216,10 @@ class Consumer {
 extern "C" __global__ void __launch_bounds__(kConfig.warps().threads(), 1)
     foveate_forward(const __grid_constant__ ForwardParams params) {
   Shared& shared = ptx::dynamic_shared<Shared>();
-  if (threadIdx.x == 0) STAMP(0);
   run_roles<kConfig.warps()>(
       shared, [&] { Producers::schedule(shared, params); },
       [&](int warp) { Producers::produce(shared, params, warp); },
-      [&](int warp) {
-        Producers::warm_up(params, 32 * warp + ptx::lane());
-        Consumer(shared, params, warp).run();
-      });
+      [&](int warp) { Consumer(shared, params, warp).run(); });
 }
 
 }  // namespace foveate::hopper

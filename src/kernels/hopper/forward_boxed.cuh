@@ -6,8 +6,6 @@
 namespace foveate::hopper {
 
 struct Producers {
-  FOVEATE_DEVICE static void warm_up(const ForwardParams&, int) {}
-
   FOVEATE_DEVICE static void schedule(Shared& shared, const ForwardParams& params) {
     KeyBlocks::serve(shared.work, params.common);
   }
@@ -23,7 +21,7 @@ struct Producers {
       const schedule::WorkItem& item = work.item();
       const int kv_head = item.head / params.common.group_size;
       // A single buffer comes free too late to hide a trip to memory.
-      if (kShape.tile_stages == 1 && ptx::elect()) {
+      if (!(EXP & 64) && kShape.tile_stages == 1 && ptx::elect()) {
         shared.q[0].prefetch(inputs.q, held_window(item, Side::kQuery));
       }
       KeyBlocks::Walk walk(item);
@@ -32,21 +30,6 @@ struct Producers {
         shared.work.report_blocks_left(left, work.blocks());
         const KeyBlocks::Header block = walk.next(params.common, item);
         const Window keys = streamed_window(item, Side::kKey, kv_head, block.column);
-        if ((EXP & 192) && ptx::elect()) {
-          const auto fetch = [&](int ahead) {
-            if (ahead >= left) return;
-            const Window next =
-                streamed_window(item, Side::kKey, kv_head, block.column - ahead * kKeys);
-            shared.keys.wide[0].prefetch(inputs.k, next);
-            shared.values.wide[0].prefetch(inputs.v, next);
-          };
-          if (left == work.blocks()) {
-            shared.q[0].prefetch(inputs.q, held_window(item, Side::kQuery));
-            fetch(0);
-            fetch(1);
-          }
-          if (EXP & 128) fetch(2);
-        }
         load_next(shared.keys.ring, shared.keys.wide, step, inputs.k, keys);
         if (left == work.blocks()) {
           load_next(shared.q_ring, shared.q, work.count(), inputs.q,

@@ -10,7 +10,6 @@ constexpr Shape kShape = kConfig.shape;
 constexpr Element kElement = kVariant.element;
 constexpr int kKeys = kShape.columns;
 constexpr bool kOwnValues = !kConfig.values_in_keys;
-constexpr u32 kRehearsals = kConfig.gathered && (EXP & 32) ? 1 : 0;
 
 // The buffers that blocks of K, or of V, pass through. FP8 blocks land in the narrow ones first.
 template <class Previous, int kDim, int kStages>
@@ -42,7 +41,6 @@ struct Shared {
   BuffersAfter<decltype(blocks), schedule::SmallTable, kConfig.gathered ? 1 : 0> table;
   Ring<kShape.tile_stages> q_ring;
   WorkQueue work;
-  u32 stamps[8];
 
   FOVEATE_DEVICE void init() {
     q_ring.init(kConfig.gathered ? 32 : 1, kShape.consumer_warps());
@@ -50,19 +48,10 @@ struct Shared {
     values.init();
     blocks.init(kShape.consumer_warps());
     work.init(kShape.consumer_warps());
-    if constexpr (kRehearsals > 0) work.rehearse();
   }
 };
 static_assert(fits_in<Shared, decltype(Shared::table)>(kConfig.shared_bytes()));
 
-#if EXP & 16
-#define STAMP(i)                                                             \
-  do {                                                                       \
-    if (ptx::lane() == 0) ptx::dynamic_shared<Shared>().stamps[i] = clock(); \
-  } while (0)
-#else
-#define STAMP(i) (void)0
-#endif
 using KeyBlocks = decltype(Shared::blocks);
 
 }  // namespace foveate::hopper

@@ -75,8 +75,8 @@ FOVEATE_DEVICE void load(Shared& shared, const KeyGradientParams& params) {
   u32 step = 0;
   for (auto work = shared.work.first(); work; work = work.next()) {
     const schedule::WorkItem& item = work.item();
-    if (kShape.tile_stages == 1 && ptx::elect()) {
-      shared.k[0].prefetch(inputs.k, held_window(item, Side::kKey));
+    if (!(EXP & 64) && kShape.tile_stages == 1 && ptx::elect()) {
+      if (kConfig.key_stages() == 1) shared.k[0].prefetch(inputs.k, held_window(item, Side::kKey));
       shared.v[0].prefetch(inputs.v, held_window(item, Side::kKey));
     }
     FOVEATE_NO_UNROLL
@@ -116,7 +116,6 @@ class Consumer {
         params_(params),
         warp_(warp),
         logits_(params.common.scores),
-        turns_(warp / 4),
         summer_(shared.pool, params.query_sums, warp) {}
 
   FOVEATE_DEVICE void run() {
@@ -147,7 +146,7 @@ class Consumer {
       }
       if constexpr (!kConfig.fused) shared_.k_ring.release(held_);
       shared_.v_ring.release(held_);
-      store(rows(item));
+      store(item);
       if constexpr (kDuty != Duty::kValues) logits_.store_scores(item.sequence, rows(item));
       work.release();
     }
@@ -166,8 +165,6 @@ class Consumer {
       if constexpr (kDuty == Duty::kValues) {
         add_to_values(block);
       } else if (seen.meet({block.column, block.column + kQueries}).empty()) {
-        turns_.take();
-        turns_.pass();
         shared_.blocks.release(step_);
         shared_.q_ring.skip(step_);
         shared_.dout_ring.skip(step_);
@@ -183,10 +180,8 @@ class Consumer {
     Scores slopes;
     PackedScores packed_weights;
     PackedScores packed_slopes;
-    turns_.take();
     start_scores(weights);
     start_weight_slopes(slopes);
-    turns_.pass();
     const auto survivors = logits_.template survivors<kQueries>(block.column);
     finish_weights_and_slopes(weights, slopes, logits_, block, terms(), survivors, [&] {
       if constexpr (kConfig.fused) summer_.await(step_);
@@ -199,33 +194,24 @@ class Consumer {
     packed_slopes.assign(slopes);
     pin(packed_slopes);
     Piece piece;
-    if constexpr (kConfig.fused && (EXP & 12) != 8) {
-      pin(packed_weights);
-      if (EXP & 16) summer_.pool(step_, packed_slopes);
+    // Wide blocks leave no registers for the piece until both fragments are packed.
+    constexpr bool kWide = kConfig.fused && kQueries > 64;
+    constexpr bool kLate = kWide && !(EXP & 8);
+    if constexpr (kLate) start_weighted_sum(dv_, packed_weights, dout());
+    if constexpr (kConfig.fused) {
+      if constexpr (!kLate) pin(packed_weights);
+      if constexpr (kWide) summer_.pool(step_, packed_slopes);
       summer_.start(piece, step_, pooled_keys());
-      if (!(EXP & 16)) summer_.pool(step_, packed_slopes);
+      if constexpr (!kWide) summer_.pool(step_, packed_slopes);
     }
-    start_weighted_sum(dv_, packed_weights, dout());
-    if constexpr (kConfig.fused && (EXP & 12) == 4) {
-      wait_for_products<1>(piece);
-      finish_piece(piece, block.column);
-    }
-    if constexpr (kConfig.fused && (EXP & 12) == 8) {
-      if (EXP & 16) summer_.pool(step_, packed_slopes);
-      summer_.start(piece, step_, pooled_keys());
-      if (!(EXP & 16)) summer_.pool(step_, packed_slopes);
-    }
+    if constexpr (!kLate) start_weighted_sum(dv_, packed_weights, dout());
     start_weighted_sum(dk_, packed_slopes, q());
-    if constexpr (kConfig.fused && (EXP & 12) == 0) {
-      wait_for_products<2>(piece);
+    if constexpr (kConfig.fused) {
+      wait_for_products<kLate ? 1 : 2>(piece);
       finish_piece(piece, block.column);
     }
     wait_for_products<1>(dv_, packed_weights);
     shared_.dout_ring.release(step_);
-    if constexpr (kConfig.fused && (EXP & 12) == 8) {
-      pin(piece);
-      finish_piece(piece, block.column);
-    }
     wait_for_products<0>(dk_, packed_slopes);
     shared_.q_ring.release(step_);
   }
@@ -314,14 +300,29 @@ class Consumer {
     start_dots<kElement>(slopes, shared_.v[shared_.v_ring.stage(held_)], group_row(), dout());
   }
 
-  FOVEATE_DEVICE void store(const Both<Row>& mine) const {
+  FOVEATE_DEVICE void store(const schedule::WorkItem& item) const {
     if constexpr (kDuty != Duty::kKeys) {
-      kernels::store_rows<kElement, kVariant.value_dim>(params_.dv, mine, dv_,
-                                                        scaling(mine, logits_.survivor_scale()));
+      store<kVariant.value_dim>(item, dv_, logits_.survivor_scale(), params_.dv, params_.dv_map);
     }
     if constexpr (kDuty != Duty::kValues) {
-      kernels::store_rows<kElement, kVariant.head_dim>(
-          params_.dk, mine, dk_, scaling(mine, params_.common.scores.scores.scale));
+      store<kVariant.head_dim>(item, dk_, params_.common.scores.scores.scale, params_.dk,
+                               params_.dk_map);
+    }
+  }
+
+  template <int kDim>
+  FOVEATE_DEVICE void store(const schedule::WorkItem& item, const Fragment<padded(kDim)>& sums,
+                            float factor, const Strided<u16>& tensor, const TensorMap& map) const {
+    const Both<Row> mine = rows(item);
+    if constexpr (kConfig.fused && (EXP & 2)) {
+      const int row = warp_ * kWarpRows;
+      const Window window{Row(item, Side::kKey, row, 1).position,
+                          item.sequence.k.span - item.row - row};
+      store_rows_staged<kElement>(
+          map, reinterpret_cast<Tile<kWarpRows, kDim>&>(shared_.pool.staging[warp_]), window, sums,
+          scaling(mine, factor));
+    } else {
+      kernels::store_rows<kElement, kDim>(tensor, mine, sums, scaling(mine, factor));
     }
   }
 
@@ -345,7 +346,6 @@ class Consumer {
   const KeyGradientParams& params_;
   int warp_;  // among those with this duty
   u32 step_ = 0;
-  Turns<(EXP & 1) ? kShape.groups : 1> turns_;
   Summer summer_;
   u32 held_ = 0;    // counts tiles
   u32 pooled_ = 0;  // the tile whose block was pooled last

@@ -5,6 +5,7 @@
 #include "kernels/common/variant.hpp"
 #include "rules/mask_summary.hpp"
 #include "rules/pages.hpp"
+#include "schedule/equal_shares.hpp"
 #include "schedule/squares.hpp"
 
 namespace foveate::hopper {
@@ -50,8 +51,6 @@ struct GatheredInputs {
   Strided<const char> k;
   Strided<const char> v;
   rules::Pages pages;
-  int kv_heads;
-  int warm_keys;  // the longest sequence that is fetched ahead of the schedule
 };
 
 struct ForwardParams {
@@ -62,6 +61,16 @@ struct ForwardParams {
   rules::Plane value_scale;
   BoxedInputs boxed;
   TensorMap out;
+};
+
+struct DecodeParams {
+  bool joins;  // this is the second launch
+  schedule::Sharing sharing;
+  GatheredInputs inputs;
+  kernels::Partials partials;  // without a count or items
+  kernels::Results results;
+  rules::Plane value_scale;
+  kernels::ScoreParams scores;
 };
 
 // What the row statistics come from, and where they go.
@@ -121,7 +130,10 @@ struct KeyGradientParams {
   Strided<u16> dk;
   Strided<u16> dv;
   RowStatistics statistics;
-  QuerySums query_sums;  // if fused
+  // If fused.
+  QuerySums query_sums;
+  TensorMap dk_map;
+  TensorMap dv_map;
 };
 
 struct SquaresParams {

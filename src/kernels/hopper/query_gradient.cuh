@@ -19,7 +19,7 @@ FOVEATE_DEVICE void load(Shared& shared, const QueryGradientParams& params) {
   u32 step = 0;
   for (auto work = shared.work.first(); work; work = work.next()) {
     // The consumers read O and dO themselves as soon as they start the tile.
-    if (ptx::elect()) {
+    if (!(EXP & 64) && ptx::elect()) {
       const Window queries = held_window(work.item(), Side::kQuery);
       shared.dout[0].prefetch(params.out_map, queries);
       shared.dout[0].prefetch(params.dout_map, queries);
@@ -32,11 +32,7 @@ FOVEATE_DEVICE void load(Shared& shared, const QueryGradientParams& params) {
 class Consumer {
  public:
   FOVEATE_DEVICE Consumer(Shared& shared, const QueryGradientParams& params, int warp)
-      : shared_(shared),
-        params_(params),
-        warp_(warp),
-        logits_(params.common.scores),
-        turns_(warp / 4) {}
+      : shared_(shared), params_(params), warp_(warp), logits_(params.common.scores) {}
 
   FOVEATE_DEVICE void run() {
     for (auto work = shared_.work.first(); work; work = work.next()) {
@@ -56,8 +52,6 @@ class Consumer {
            key -= kKeys, ++step_) {
         const auto block = shared_.blocks.await(step_, key, warp_ * kWarpRows);
         if (seen.meet({block.column, block.column + kKeys}).empty()) {
-          turns_.take();
-          turns_.pass();
           shared_.blocks.release(step_);
           shared_.k_ring.skip(step_);
           shared_.v_ring.skip(step_);
@@ -88,11 +82,9 @@ class Consumer {
     Packed<kElement, kKeys> packed_slopes;
 
     shared_.k_ring.await(step_);
-    turns_.take();
     start_dots<kElement>(weights, shared_.q[held], group_row(), k);
     shared_.v_ring.await(step_);
     start_dots<kElement>(slopes, shared_.dout[held], group_row(), v);
-    turns_.pass();
     finish_weights_and_slopes(weights, slopes, logits_, block, terms_,
                               logits_.survivors<kKeys>(block.column), [] {});
     shared_.v_ring.release(step_);
@@ -108,7 +100,6 @@ class Consumer {
   const QueryGradientParams& params_;
   int warp_;
   u32 step_ = 0;
-  Turns<(EXP & 1) ? kShape.groups : 1> turns_;
   kernels::Logits<kVariant, Side::kQuery> logits_;
   RowTerms terms_;
   Fragment<padded(kVariant.head_dim)> dq_;

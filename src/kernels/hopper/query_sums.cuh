@@ -10,12 +10,12 @@ namespace foveate::hopper {
 template <class Previous, KeyGradientConfig kConfig>
 struct SlopePool {
   static constexpr int kWarps = kConfig.shape.consumer_warps();
-  struct alignas(128) Slab {
+  struct alignas(1024) Slab {
     ptx::Words words[QuerySums::kSlabFloats / 4];
   };
 
   BuffersAfter<Previous, Tile<kConfig.rows(), kConfig.shape.columns>, kConfig.fused ? 2 : 0> slopes;
-  BuffersAfter<decltype(slopes), Slab, kConfig.fused && kConfig.staged ? kWarps : 0> staging;
+  BuffersAfter<decltype(slopes), Slab, kConfig.fused ? kWarps : 0> staging;
   ptx::Barrier pooled;
 
   static constexpr u32 kEnd = decltype(staging)::kEnd;
@@ -68,16 +68,6 @@ class QuerySummer {
     const bool wanted = pending_slab_ >= 0;
     float* to = sums_.template at<kPanels>(pending_slab_, kPanels == 1 ? 0 : warp_ / 4);
     pending_slab_ = query < end_ ? first_slab_ + query / kWarpRows : -1;
-    if constexpr (!kConfig.staged) {
-      ptx::fence_async_reads();
-      __syncwarp();
-      if (ptx::lane() == 0) pool_.pooled.arrive();
-      if (!wanted) return;
-      FOVEATE_UNROLL
-      for (int i = 0; i < Piece::kSize / 4; ++i)
-        ptx::add_global(to + (32 * i + ptx::lane()) * 4, &piece.value[4 * i]);
-      return;
-    }
     auto& staging = pool_.staging[warp_];
     ptx::wait_for_store_reads();
     __syncwarp();

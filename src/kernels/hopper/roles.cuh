@@ -22,18 +22,11 @@ class WorkQueue {
     wanted_.init(1);
   }
 
-  // Posts an item that reads and writes nothing, for which the loader gives no notice. Each role
-  // then fetches its code while the scheduler is still finding the first real item.
-  FOVEATE_DEVICE void rehearse() {
-    items_[0] = {{}, 0, 0, {0, 0}, 2, 0, 2, 0};
-    ring_.claim(0).arrive();
-  }
-
   // `review(item)` may change a posted item before anyone else sees it.
   template <class Scheduler, class Review>
-  FOVEATE_DEVICE void serve(Scheduler scheduler, Review review, u32 first = 0) {
+  FOVEATE_DEVICE void serve(Scheduler scheduler, Review review) {
     FOVEATE_NO_UNROLL
-    for (u32 use = first;; ++use) {
+    for (u32 use = 0;; ++use) {
       ptx::Barrier& full = ring_.claim(use);
       schedule::WorkItem& posted = items_[ring_.stage(use)];
       const schedule::WorkItem item = scheduler.next();
@@ -42,7 +35,7 @@ class WorkQueue {
       if (item.blocks > 0) review(posted);
       if (ptx::lane() == 0) full.arrive();
       if (item.blocks == 0) return;
-      wanted_.wait((use - first) % 2);
+      wanted_.wait(use % 2);
     }
   }
 

@@ -188,12 +188,13 @@ FOVEATE_DEVICE void start_transposed_sum(Fragment<kDim>& sum, const Tile<kRows, 
 template <Element kElement, int kRows, int kDim, int kColumns>
 FOVEATE_DEVICE void store_packed(Tile<kRows, kDim>& tile, int first_row,
                                  const Packed<kElement, kColumns>& from) {
-  const u32 lane = ptx::lane();
+  // The swizzle is an exclusive or, so one register serves for all the addresses.
+  const u32 first =
+      tile.address() + first_row * tile.kRowBytes + tile.offset(ptx::lane() % 16, ptx::lane() / 16);
   FOVEATE_UNROLL
   for (int step = 0; step < kColumns / 16; ++step) {
     const u32* words = &from.value[4 * step];
-    ptx::store_matrices(tile.address() + step / 4 * tile.kPanelBytes + first_row * tile.kRowBytes +
-                            tile.offset(lane % 16, step % 4 * 2 + lane / 16),
+    ptx::store_matrices((first ^ step % 4 * 32U) + step / 4 * tile.kPanelBytes,
                         {words[0], words[1], words[2], words[3]});
   }
 }

@@ -46,12 +46,6 @@ FOVEATE_DEVICE void add_floats(float* to, u32 from, u32 bytes) {
       : "memory");
 }
 
-FOVEATE_DEVICE void add_global(float* to, const float* x) {
-  asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1,%2,%3,%4};" ::"l"(to), "f"(x[0]),
-               "f"(x[1]), "f"(x[2]), "f"(x[3])
-               : "memory");
-}
-
 FOVEATE_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Waits until this thread's committed stores have read their shared memory.

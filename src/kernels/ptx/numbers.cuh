@@ -45,6 +45,8 @@ FOVEATE_DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b);
 // A word with its lowest `count` bits set; `count` may be any int.
 FOVEATE_DEVICE u32 low_bits(int count) { return __funnelshift_lc(~0U, 0, greater(count, 0)); }
 
+FOVEATE_DEVICE u32 swap_middle_bytes(u32 word) { return __byte_perm(word, 0, 0x3120); }
+
 struct alignas(8) Pair {
   float low;
   float high;
@@ -77,12 +79,6 @@ FOVEATE_DEVICE Pair unpack(u32 word) {
 // Two e4m3 numbers as two of kElement, exactly.
 template <Element kElement>
 FOVEATE_DEVICE u32 widen_e4m3(u16 pair) {
-#if EXP & 8
-  u32 s, r;
-  asm("prmt.b32 %0, %1, 0, 0x9180;" : "=r"(s) : "r"(u32{pair}));
-  asm("mul.bf16x2 %0, %1, %2;" : "=r"(r) : "r"((s << 4) & 0x87F087F0U), "r"(0x7B807B80U));
-  return r;
-#endif
   u32 halves = 0;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
   if constexpr (kElement == Element::kFloat16) return halves;

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <any>
 #include <barrier>
 #include <functional>
@@ -11,6 +12,8 @@
 #include <thread>
 #include <tuple>
 #include <vector>
+
+#include "schedule/equal_shares.hpp"
 
 namespace foveate::schedule {
 namespace {
@@ -188,17 +191,23 @@ struct Scene {
     ASSERT_EQ(writes.size(), static_cast<std::size_t>(entries) * tiling.heads * rows * tiling.pack);
   }
 
-  // The parts of a tile have neighbouring slots, and stream each of its rows' partners once.
+  // A table's slots are all used.
   void expect_each_partner_once(const std::vector<WorkItem>& items) const {
+    ASSERT_EQ(std::ranges::count_if(items, [](const WorkItem& item) { return item.splits > 1; }),
+              slots);
+    if (splitting.forced == 0) {
+      ASSERT_LE(slots, splitting.most_balanced_slots());
+    }
+    expect_parts_in_neighbouring_slots(items, slots);
+  }
+
+  // Between them, they stream each of the tile's rows' partners once.
+  void expect_parts_in_neighbouring_slots(const std::vector<WorkItem>& items, int room) const {
     std::map<int, WorkItem> by_slot;
     for (const WorkItem& item : items) {
       if (item.splits > 1) {
-        ASSERT_TRUE(Range({0, slots}).holds(item.slot) && by_slot.emplace(item.slot, item).second);
+        ASSERT_TRUE(Range({0, room}).holds(item.slot) && by_slot.emplace(item.slot, item).second);
       }
-    }
-    ASSERT_EQ(static_cast<int>(by_slot.size()), slots);
-    if (splitting.forced == 0) {
-      ASSERT_LE(slots, splitting.most_balanced_slots());
     }
     for (const WorkItem& item : items) {
       if (item.split > 0) continue;
@@ -248,6 +257,34 @@ TEST(Scheduler, EveryPolicyCoversEveryTileExactlyOnce) {
       scene.expect_each_row_once(items);
       scene.expect_each_partner_once(items);
     }
+  }
+}
+
+TEST(Scheduler, EqualSharesCoverEveryKeyOnceAndEvenly) {
+  for (unsigned seed = 0; seed < 60; ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    Scene scene(seed);
+    scene.batch.sequences = 1 + scene.below(8);
+    scene.batch.q.rows = 2;
+    scene.draw_axis(scene.batch.k, 1, false, true, 5);
+    scene.tiling.band.left = seed % 2 == 0 ? rules::Band::kUnbounded : scene.below(30);
+    const Sharing sharing{scene.tiling, scene.batch, 1 + scene.below(12)};
+    std::vector<WorkItem> items;
+    std::vector<int> loads(sharing.blocks());
+    on_team(3, [&](ThreadTeam& team) {
+      for (int block = 0; block < sharing.blocks(); ++block) {
+        EqualShares shares(sharing, block, team);
+        if (team.rank() != 2) continue;
+        for (WorkItem item = shares.next(sharing); item.blocks > 0; item = shares.next(sharing)) {
+          items.push_back(item);
+          loads[block] += item.blocks;
+        }
+      }
+    });
+    scene.expect_each_row_once(items);
+    scene.expect_parts_in_neighbouring_slots(items, sharing.slots());
+    EXPECT_EQ(std::ranges::max(loads),
+              ceil_div(std::accumulate(loads.begin(), loads.end(), 0), sharing.blocks()));
   }
 }
 

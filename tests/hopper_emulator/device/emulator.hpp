@@ -56,6 +56,8 @@ void named_barrier(int id, int threads, bool wait);
 // cp.async: reads `read` of the `bytes`, and writes zeros for the rest.
 void copy_async(u32 to, const void* from, u32 bytes, u32 read);
 void arrive_after_copies(u32 barrier);
+void commit_copies();
+void wait_for_copies(int still_running);
 
 void prefetch_map(const void* map);
 void load_box(u32 to, const void* map, const int* corner, u32 barrier);
@@ -63,6 +65,24 @@ void store_box(const void* map, const int* corner, u32 from);
 void add_floats(float* to, u32 from, u32 bytes);
 void commit_stores();
 void wait_for_stores(int still_running);
+
+// A lane's part of mma.sync.m16n8k16.
+struct Mma {
+  float* d;
+  u32 a[4];
+  u32 b[2];
+};
+void mma(const Mma& mine, bool bfloat);
+
+// A lane's part of AMD's 16 x 16 x 16 MFMA. Its wave is two neighbouring warps, which share out
+// the 64 lanes in any way.
+struct Mfma {
+  float* d;
+  u32 a[2];
+  u32 b[2];
+  int lane;
+};
+void mfma(const Mfma& mine, bool bfloat);
 
 // One wgmma instruction.
 struct Product {

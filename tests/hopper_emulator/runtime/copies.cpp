@@ -105,6 +105,17 @@ void arrive_after_copies(u32 barrier) {
   });
 }
 
+void commit_copies() {
+  running.thread->committed_copies.push_back(std::exchange(running.thread->copies, {}));
+}
+
+void wait_for_copies(int still_running) {
+  auto& groups = running.thread->committed_copies;
+  for (; std::cmp_greater(groups.size(), still_running); groups.pop_front()) {
+    std::ranges::for_each(groups.front(), land);
+  }
+}
+
 void prefetch_map(const void* map) { checked_map(map); }
 
 void load_box(u32 to, const void* map, const int* corner, u32 barrier) {

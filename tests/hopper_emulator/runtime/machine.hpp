@@ -49,6 +49,7 @@ struct Thread {
   u64 value = 0;
 
   std::vector<Copy> copies;
+  std::deque<std::vector<Copy>> committed_copies;
   std::vector<Action> open_stores;
   std::deque<std::vector<Action>> committed_stores;
 };
@@ -64,6 +65,8 @@ struct Warp {
   alignas(kMostMeetingBytes) std::array<std::array<char, kLanes * kMostMeetingBytes>, 2> tables{};
   u64 meetings = 0;
   bool meeting_unclaimed = false;
+
+  const Mfma* waiting_mfma = nullptr;
 
   bool fenced = false;
   u64 products_issued = 0;

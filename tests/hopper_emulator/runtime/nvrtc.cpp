@@ -9,6 +9,7 @@
 #include <filesystem>
 #include <fstream>
 #include <map>
+#include <span>
 #include <sstream>
 #include <string>
 #include <string_view>
@@ -25,6 +26,7 @@ constexpr int kCompilationFailed = 6;
 
 struct Program {
   std::map<fs::path, std::string> files;
+  int architecture = 0;
   std::string log;
   std::string image;
 };
@@ -99,6 +101,7 @@ std::string compile(const Program& program) {
                                   "-shared",
                                   "-nostdlib",
                                   "-pipe",
+                                  concat("-DEMULATED_ARCH=", program.architecture),
                                   "-I",
                                   DEVICE_FOLDER,
                                   "-I",
@@ -143,9 +146,13 @@ int nvrtcDestroyProgram(void** handle) {
   return kSuccess;
 }
 
-int nvrtcCompileProgram(void* handle, int /*count*/, const char* const* /*options*/) {
+int nvrtcCompileProgram(void* handle, int count, const char* const* options) {
   auto* program = static_cast<Program*>(handle);
   try {
+    for (const std::string option : std::span(options, count)) {
+      if (!option.starts_with("--gpu-architecture=")) continue;
+      program->architecture = std::stoi(option.substr(option.find('_') + 1));
+    }
     program->image = compile(*program);
     return kSuccess;
   } catch (const std::exception& error) {
@@ -171,6 +178,20 @@ int nvrtcGetCUBINSize(void* handle, std::size_t* size) {
 
 int nvrtcGetCUBIN(void* handle, char* image) {
   std::ranges::copy(static_cast<Program*>(handle)->image, image);
+  return kSuccess;
+}
+
+// What stands for PTX is the same host code.
+int nvrtcGetPTXSize(void* handle, std::size_t* size) { return nvrtcGetCUBINSize(handle, size); }
+int nvrtcGetPTX(void* handle, char* image) { return nvrtcGetCUBIN(handle, image); }
+
+int nvrtcGetNumSupportedArchs(int* count) {
+  *count = 1;
+  return kSuccess;
+}
+
+int nvrtcGetSupportedArchs(int* numbers) {
+  *numbers = 90;
   return kSuccess;
 }
 

@@ -23,9 +23,6 @@ inline void store_box(const void* map, const Corner& c, u32 from) {
   emulator::store_box(map, c.at, from);
 }
 
-inline void add_global(float* to, const float* x) {
-  for (int i = 0; i < 4; ++i) to[i] += x[i];
-}
 inline void wait_for_store_reads() { emulator::wait_for_stores(0); }
 inline void fence_async_reads() {}
 

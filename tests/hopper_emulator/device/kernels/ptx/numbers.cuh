@@ -20,6 +20,10 @@ inline float power_of_two_below(float x) { return __builtin_ldexpf(1, __builtin_
 inline float rounded_product(float a, float b) { return a * b; }
 inline u32 low_bits(int count) { return static_cast<u32>((u64{1} << clamped(count, 0, 32)) - 1); }
 
+inline u32 swap_middle_bytes(u32 word) {
+  return (word & 0xff0000ffU) | (word >> 8U & 0xff00U) | (word << 8U & 0xff0000U);
+}
+
 struct alignas(8) Pair {
   float low;
   float high;

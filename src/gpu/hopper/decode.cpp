@@ -1,0 +1,107 @@
+// Launches kernels/hopper/decode.cuh, after the append.
+#include <algorithm>
+#include <optional>
+#include <vector>
+
+#include "core/error.hpp"
+#include "gpu/append.hpp"
+#include "gpu/hopper/operands.hpp"
+#include "gpu/hopper/plans.hpp"
+#include "gpu/hopper/tune.hpp"
+#include "gpu/variant.hpp"
+
+namespace foveate::hopper {
+namespace {
+
+using gpu::WorkspaceLayout;
+
+schedule::Sharing sharing_for(const Problem& problem, const DecodeConfig& config,
+                              int multiprocessors) {
+  int per = DecodeConfig::kBlocksAMultiprocessor;
+  tune("d.per", per);
+  return {{problem.band, Side::kQuery, config.rows(), config.columns(), problem.kv_heads, 1, 0,
+           problem.group_size()},
+          {},
+          std::max(per * multiprocessors / problem.kv_heads, 1)};
+}
+
+class DecodePlan final : public Plan {
+ public:
+  DecodePlan(const Problem& problem, const gpu::DeviceInfo& device, const DecodeConfig& config)
+      : problem_(problem),
+        config_(config),
+        sharing_(sharing_for(problem, config, device.multiprocessors)),
+        rows_(problem.rows_q * problem.group_size()) {
+    const std::size_t parts = sharing_.groups > 1 ? std::size_t{1} * sharing_.slots() * rows_ : 0;
+    masses_ = workspace_.reserve(parts * sizeof(rules::Mass));
+    values_ = workspace_.reserve(parts * problem.value_dim * sizeof(float));
+    std::vector<gpu::KernelRequest> requests{
+        {spec_of(config), DecodeConfig::kThreads, config.shared_bytes(), &kernel_}};
+    if (problem.has(kKNew)) {
+      requests.push_back(append_.emplace(problem, device, workspace_).request(kTarget));
+    }
+    gpu::load_kernels(problem.device_index, requests);
+  }
+
+  std::size_t workspace_bytes() const override { return workspace_.bytes(); }
+  int splits() const override {
+    return std::clamp(ceil_div(problem_.rows_k, config_.columns()), 1, sharing_.groups);
+  }
+
+  std::string summary() const override {
+    return concat("hopper forward (decoding, ", config_.rows(), "x", config_.columns(), ", ",
+                  sharing_.groups, " equal shares, ", sharing_.blocks(), " blocks)");
+  }
+
+  void run(const Buffers& buffers) const override {
+    check_alignment(problem_, buffers, config_.variant);
+    const gpu::DeviceScope scope(problem_.device_index);
+    gpu::check_index_data_if_asked(problem_, buffers);
+
+    const Operands operands{problem_, buffers};
+    gpu::Launches launches(buffers.stream);
+    const gpu::Appended appended =
+        append_ ? append_->launch(buffers, launches)
+                : gpu::Appended{nullptr, buffers.data[kQ], problem_.layouts[kQ]};
+    DecodeParams params{
+        .joins = false,
+        .sharing = {sharing_.tiling, batch_of(problem_, buffers), sharing_.groups},
+        .inputs = operands.gathered(appended.q_layout, appended.q),
+        .partials = {nullptr, nullptr, WorkspaceLayout::at<rules::Mass>(buffers.workspace, masses_),
+                     WorkspaceLayout::at<float>(buffers.workspace, values_), rows_,
+                     problem_.value_dim},
+        .results = operands.results(),
+        .value_scale = operands.plane(kVScale),
+        .scores = gpu::score_params(problem_, buffers)};
+    params.sharing.batch.cache.faults = {appended.faults, 1};
+    launches.add(kernel_, sharing_.blocks(), &params);
+    if (splits() > 1) {
+      params.joins = true;
+      gpu::Kernel joiner = kernel_;
+      joiner.shared_bytes = kControlBytes;
+      launches.add(joiner, sharing_.blocks(), &params);
+    }
+  }
+
+ private:
+  using enum Operand;
+
+  Problem problem_;
+  DecodeConfig config_;
+  schedule::Sharing sharing_;
+  int rows_;
+  WorkspaceLayout workspace_;
+  std::size_t masses_ = 0;
+  std::size_t values_ = 0;
+  std::optional<gpu::Append> append_;
+  gpu::Kernel kernel_;
+};
+
+}  // namespace
+
+std::unique_ptr<Plan> plan_decode(const Problem& problem, const gpu::DeviceInfo& device,
+                                  const DecodeConfig& config) {
+  return std::make_unique<DecodePlan>(problem, device, config);
+}
+
+}  // namespace foveate::hopper

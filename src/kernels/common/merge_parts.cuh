@@ -1,0 +1,109 @@
+// Joins partial results that lie in neighbouring slots.
+#pragma once
+
+#include "kernels/common/row_end.cuh"
+
+namespace foveate::kernels {
+
+// Four columns of one row, over some of the parts.
+struct alignas(16) Columns {
+  float value[4];
+};
+
+struct Merged {
+  rules::Mass mass{-ptx::infinity(), 0};
+  Columns columns{};
+
+  FOVEATE_DEVICE void add(rules::Mass other_mass, const Columns& other) {
+    const rules::Blend joined = rules::blend(mass, other_mass, natural_exp);
+    mass = joined.mass;
+    FOVEATE_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      columns.value[i] = columns.value[i] * joined.first + other.value[i] * joined.second;
+    }
+  }
+
+  FOVEATE_DEVICE void add_lane(int lane_xor) {
+    Columns other;
+    FOVEATE_UNROLL
+    for (int i = 0; i < 4; ++i) other.value[i] = ptx::exchange(columns.value[i], lane_xor);
+    add({ptx::exchange(mass.top, lane_xor), ptx::exchange(mass.sum, lane_xor)}, other);
+  }
+
+  // As a part of a still larger whole.
+  FOVEATE_DEVICE void store(const Partials& to, int slot, int row, int column) const {
+    if (column == 0) to.mass(slot, row) = mass;
+    *reinterpret_cast<Columns*>(to.row_of(slot, row) + column) = columns;
+  }
+
+  template <Element kElement>
+  FOVEATE_DEVICE void finish(const Results& results, const Row& row, int column, int dim) const {
+    const Finish finish = end_row(results, row, mass, column == 0);
+    u16* out = results.out.at(row.position);
+    FOVEATE_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      if (column + i >= dim) continue;
+      out[column + i] = static_cast<u16>(finish.word<kElement>(columns.value[i], 0));
+    }
+  }
+};
+
+// The parts of one tile, and which of the blocks that join them this is.
+struct Share {
+  int first_slot;
+  int parts;
+  int block;
+  int blocks;
+
+  // There is a block for each part.
+  FOVEATE_DEVICE static Share of(const schedule::WorkItem& part) {
+    return {part.slot - part.split, part.splits, part.split, part.splits};
+  }
+};
+
+constexpr int kPartsAtOnce = 4;
+
+// Parts `first`, `first + step`, ... of one row. Their loads go out together.
+FOVEATE_DEVICE Merged merge_parts(const Partials& partials, const Share& share, int row, int column,
+                                  int first, int step) {
+  Merged merged;
+  FOVEATE_NO_UNROLL
+  for (; first < share.parts; first += kPartsAtOnce * step) {
+    Merged part[kPartsAtOnce];
+    FOVEATE_UNROLL
+    for (int i = 0; i < kPartsAtOnce; ++i) {
+      if (first + i * step >= share.parts) continue;
+      const int slot = share.first_slot + first + i * step;
+      part[i].mass = partials.mass(slot, row);
+      part[i].columns = *reinterpret_cast<const Columns*>(partials.row_of(slot, row) + column);
+    }
+    FOVEATE_UNROLL
+    for (const Merged& other : part) merged.add(other.mass, other.columns);
+  }
+  return merged;
+}
+
+// Calls `keep(row, column, merged)` for this block's share of the tile's first `rows`.
+template <int kThreads, class Keep>
+FOVEATE_DEVICE void merge_share(const Partials& partials, const Share& share, int rows, Keep keep) {
+  // 2^spread neighbouring lanes share four columns, so that each has few parts to wait for.
+  const int spread = lesser(schedule::top_bit((share.parts - 1) / kPartsAtOnce * 2 + 1), 5);
+  const int sharers = 1 << spread;
+  const u32 across = partials.columns / 4;
+  const u32 places = rows * across;
+  const int sharer = static_cast<int>(threadIdx.x) & (sharers - 1);
+  const u32 per_block = kThreads >> spread;
+  FOVEATE_NO_UNROLL
+  for (u32 base = share.block * per_block; base < places; base += share.blocks * per_block) {
+    const u32 place = base + (threadIdx.x >> spread);
+    const int row = static_cast<int>(place / across);
+    const int column = static_cast<int>(place % across * 4);
+    Merged merged =
+        merge_parts(partials, share, row, column, place < places ? sharer : share.parts, sharers);
+    FOVEATE_NO_UNROLL
+    for (int step = 1; step < sharers; step *= 2) merged.add_lane(step);
+    if (place < places && sharer == 0) keep(row, column, merged);
+  }
+}
+
+}  // namespace foveate::kernels

@@ -1,0 +1,99 @@
+// The forward pass for a few queries a KV head. Such a step is bound by memory and by its own
+// start, so each warp streams keys of its own with small products, and no role waits for another.
+// A second launch of the same code, which is then warm, joins the parts of sequences that were cut.
+// Expects `constexpr DecodeConfig kConfig`.
+#pragma once
+
+#include "kernels/common/merge_parts.cuh"
+#include "kernels/common/teams.cuh"
+#include "kernels/hopper/decode_warp.cuh"
+
+namespace foveate::hopper {
+
+// Tells the compiler what the host has promised, which leaves less code to fetch.
+FOVEATE_DEVICE schedule::Sharing simplified(schedule::Sharing sharing) {
+  sharing.tiling.side = Side::kQuery;
+  sharing.tiling.columns = kConfig.columns();
+  sharing.tiling.band.chunk = 0;
+  sharing.batch.q.offsets = sharing.batch.k.offsets = sharing.batch.cache.fresh.offsets = {};
+  return sharing;
+}
+
+// The start of shared memory, which is all that the second launch has. The tiles follow.
+struct Shared {
+  char team[kernels::kSmallKernelSharedBytes];
+  // Here, these spare registers.
+  schedule::EqualShares shares;
+  schedule::WorkItem item;
+  rules::Mass masses[kConfig.kWarps * kConfig.rows()];
+};
+static_assert(sizeof(Shared) <= kControlBytes);
+
+// The warps' results take the place of their tiles.
+FOVEATE_DEVICE kernels::Partials warp_partials() {
+  return {.masses = ptx::dynamic_shared<Shared>().masses,
+          .values = reinterpret_cast<float*>(&ptx::dynamic_shared<char>() + kControlBytes),
+          .rows = kConfig.rows(),
+          .columns = kVariant.value_dim};
+}
+
+FOVEATE_DEVICE void attend(const DecodeParams& params, const schedule::Sharing& sharing,
+                           const schedule::WorkItem& item) {
+  DecodeWarp warp(params, sharing.tiling, item);
+  // Any sooner, and the next launch would hold up these first loads.
+  ptx::let_next_kernel_start();
+  warp.run();
+  __syncthreads();
+  warp.store(warp_partials());
+  __syncthreads();
+}
+
+// The second launch's blocks should be in place beside the first's, where registers allow.
+constexpr int kResidentBlocks =
+    (kVariant.fp8 || kConfig.halves > 1 || (EXP & 1) ? 1 : 2) * kConfig.kBlocksAMultiprocessor;
+
+extern "C" __global__ void __launch_bounds__(kConfig.kThreads, kResidentBlocks)
+    foveate_decode(const __grid_constant__ DecodeParams params) {
+  // The first launch has waited for the lengths by the time that the second starts.
+  const bool joins = params.joins;
+  if (!joins) ptx::wait_for_previous_kernel();
+  const schedule::Sharing sharing = simplified(params.sharing);
+  kernels::BlockTeam<kConfig.kThreads> team;
+  const schedule::EqualShares shares(sharing, blockIdx.x, team);
+  Shared& shared = ptx::dynamic_shared<Shared>();
+  if (threadIdx.x == 0) shared.shares = shares;
+  const schedule::WorkItem& item = shared.item;
+  FOVEATE_NO_UNROLL
+  for (;; __syncthreads()) {
+    if (threadIdx.x == 0) shared.item = shared.shares.next(sharing);
+    __syncthreads();
+    if (ptx::uniform(item.blocks) == 0) break;
+    const bool whole = ptx::uniform(item.splits) == 1;
+    kernels::Partials from = warp_partials();
+    kernels::Share share{0, kConfig.kWarps, 0, 1};
+    if (!joins) {
+      attend(params, sharing, item);
+    } else if (!whole) {
+      from.masses = params.partials.masses;
+      from.values = params.partials.values;
+      from.rows = params.partials.rows;
+      share = kernels::Share::of(item);
+      ptx::wait_for_previous_kernel();
+    } else {
+      continue;
+    }
+    kernels::merge_share<kConfig.kThreads>(
+        from, share, params.partials.rows, [&](int row, int column, const kernels::Merged& merged) {
+          if (joins || whole) {
+            merged.finish<kVariant.element>(params.results,
+                                            Row(item, Side::kQuery, row, sharing.tiling.pack),
+                                            column, kVariant.value_dim);
+          } else {
+            merged.store(params.partials, item.slot, row, column);
+          }
+        });
+  }
+  ptx::wait_for_previous_kernel();
+}
+
+}  // namespace foveate::hopper
