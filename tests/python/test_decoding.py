@@ -55,7 +55,7 @@ def test_dims_and_rules_of_a_step(gpu, changes):
     [
         decode((40000,), heads=2, kv_heads=1),
         decode((2000, 1)),
-        decode(tuple(i * 37 % 90 for i in range(299)) + (3000,), heads=1, kv_heads=1, page_size=32),
+        decode((*(i * 37 % 90 for i in range(299)), 3000), heads=1, kv_heads=1, page_size=32),
         decode((300, 70), heads=270, kv_heads=270),
     ],
     ids=["many-parts", "two-sequences", "more-sequences-than-threads", "more-heads-than-blocks"],
