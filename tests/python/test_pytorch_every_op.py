@@ -8,7 +8,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import foveate
-from foveate import flash_attn
+from foveate import _ops, flash_attn
+from foveate._options import make_options
 from foveate.flash_attn import v2_5, v3
 from harness import assert_same_bits
 
@@ -105,6 +106,14 @@ def test_export_with_dynamic_shapes(op):
     axes = dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)
     program = torch.export.export(Model(), (*make_inputs(),), dynamic_shapes=[axes] * 3)
     assert_same(program.module(), op, make_inputs(5, 70))
+
+
+def test_the_ops_pass_opcheck_with_key_scores():
+    q, k, v = make_inputs()
+    scores = torch.randn(3, 2, 9, requires_grad=True)
+    options = make_options(None, None, None, True, True)._replace(keep=5)
+    tail = _ops.TAIL.flatten({"key_scores": scores}, options)
+    torch.library.opcheck(_ops.forward_op, (q, k, v, None, None, *tail))
 
 
 @pytest.mark.parametrize("op", OPS)

@@ -216,6 +216,13 @@ def test_a_model_compiles_into_one_graph(kind):
     assert_near(outcome(model, batch, use_cache=False), want)
 
 
+def test_a_model_exports():
+    model = make_model("llama", num_hidden_layers=1)
+    batch = make_batch("left") | {"use_cache": False}
+    program = torch.export.export(model, (), batch)
+    assert_near(program.module()(**batch)[:1], model(**batch)[:1])
+
+
 def test_a_compiled_layer_refuses_packing_that_it_would_miss():
     model, batch = make_model("llama", num_hidden_layers=1), make_batch("packed")
     torch.compiler.reset()

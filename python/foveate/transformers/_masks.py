@@ -96,6 +96,10 @@ def make_mask(
         "use_vmap": use_vmap,
         "device": device,
     }
+    build = functools.partial(masking_utils.eager_mask, *arguments, dtype=dtype, **settings)
+    if not torch.compiler.is_dynamo_compiling() and type(torch.empty(0)) is not Tensor:
+        # Tracers that run on tensors of their own class, as non-strict export does, allow no other.
+        return build(allow_is_bidirectional_skip=allow_is_bidirectional_skip)
 
     rules = None if use_vmap else _formulas.rules_of(mask_function)
     pattern = None
@@ -105,5 +109,4 @@ def make_mask(
         pattern = Pattern(mask=masking_utils.sdpa_mask(*arguments, **settings), ruled=False)
     elif allow_is_bidirectional_skip and pattern.mask is None and pattern.window is None:
         return None
-    build = functools.partial(masking_utils.eager_mask, *arguments, dtype=dtype, **settings)
     return _lazy(pattern, build, (batch_size, 1, q_length, kv_length), dtype, device)
