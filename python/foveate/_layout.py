@@ -8,7 +8,6 @@ from torch import Tensor
 from foveate._operands import Operands
 
 _ALIGNMENT = 16  # bytes
-_LONGEST_ROW_STEP = 1 << 24  # bytes
 _ROW_AXIS = -3
 
 Allocate = Callable[[Tensor, Sequence[int]], Tensor]
@@ -53,7 +52,7 @@ def is_first_columns(part: Tensor, whole: Tensor) -> bool:
 
 
 def _is_aligned(tensor: Tensor) -> bool:
-    """Whether rows are contiguous and distinct, start on 16-byte lines, and aren't far apart."""
+    """Whether rows are contiguous, start on 16-byte lines, and step along the length."""
     steps = {
         axis: tensor.stride(axis) * tensor.element_size()
         for axis in range(-tensor.dim(), -1)
@@ -62,14 +61,12 @@ def _is_aligned(tensor: Tensor) -> bool:
     return (
         tensor.stride(-1) == 1
         and tensor.data_ptr() % _ALIGNMENT == 0
-        and all(step != 0 and step % _ALIGNMENT == 0 for step in steps.values())
-        and steps.get(_ROW_AXIS, 0) <= _LONGEST_ROW_STEP
+        and all(step % _ALIGNMENT == 0 for step in steps.values())
+        and steps.get(_ROW_AXIS) != 0
     )
 
 
 def _aligned_like(tensor: Tensor, allocate: Allocate) -> Tensor:
-    *batch, rows, heads, dim = tensor.shape
+    *outer, dim = tensor.shape
     pitch = dim + -dim % (_ALIGNMENT // tensor.element_size())
-    if heads * pitch * tensor.element_size() <= _LONGEST_ROW_STEP:
-        return allocate(tensor, (*batch, rows, heads, pitch))[..., :dim]
-    return allocate(tensor, (*batch, heads, rows, pitch)).transpose(-3, -2)[..., :dim]
+    return allocate(tensor, (*outer, pitch))[..., :dim]

@@ -32,13 +32,13 @@ ALIGNED = {
     "rows-first": lambda x: swapped(x, 0, 1),
     "padded-rows": lambda x: with_row_pitch(x, 72),
     "offset-16-bytes": lambda x: inside_nan(x, x.stride(), 8),
+    "expanded-heads": lambda x: x[..., :1, :].expand_as(x),
 }
 MISALIGNED = {
     "odd-rows": lambda x: with_row_pitch(x, 67),
     "offset-2-bytes": lambda x: inside_nan(x, x.stride(), 1),
     "every-other": lambda x: inside_nan(x, [2 * stride for stride in x.stride()]),
     "dim-first": lambda x: swapped(x, -1, -3),
-    "expanded-heads": lambda x: x[..., :1, :].expand_as(x),
     "expanded-dim": lambda x: x[..., :1].expand_as(x),
 }
 LAYOUTS = ALIGNED | MISALIGNED
@@ -106,9 +106,9 @@ def strict_runs(monkeypatch):
             if (x := tensors.get(name)) is None:
                 continue
             steps = [2 * x.stride(axis) for axis in range(x.dim() - 1) if x.size(axis) > 1]
-            if x.stride(-1) != 1 or 0 in steps or any(n % 16 for n in (x.data_ptr(), *steps)):
+            if x.stride(-1) != 1 or any(n % 16 for n in (x.data_ptr(), *steps)):
                 raise _native.LayoutError(name)
-            if x.size(-3) > 1 and 2 * x.stride(-3) > _layout._LONGEST_ROW_STEP:
+            if x.size(-3) > 1 and x.stride(-3) == 0:
                 raise _native.LayoutError(name)
         accepted.append(tensors)
         return native_run(tensors, *arguments)
@@ -138,9 +138,10 @@ def test_results_with_odd_rows_are_copied_back(strict_runs):
     assert all(result.is_contiguous() for result in results.values())
 
 
-def test_rows_too_far_apart_go_heads_first(strict_runs, monkeypatch):
-    monkeypatch.setattr(_layout, "_LONGEST_ROW_STEP", 256)  # two heads of 64
-    check(DENSE, "cpu")
-    forward, _ = strict_runs
-    assert forward["q"].stride(-3) == forward["out"].stride(-3) == 64
-    assert forward["k"].is_contiguous()
+@pytest.mark.parametrize(("axis", "copied"), [(0, False), (1, True), (2, False)])
+def test_only_a_broadcast_length_is_copied(strict_runs, axis, copied):
+    inputs = laid_out(DENSE, "cpu", lambda x: with_row_pitch(x, 65), ["v"])
+    inputs.dout = inputs.dout.narrow(axis, 0, 1).expand_as(inputs.dout)
+    check(DENSE, "cpu", inputs)
+    _, backward = strict_runs
+    assert (backward["dout"].data_ptr() != inputs.dout.data_ptr()) == copied
