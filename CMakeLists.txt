@@ -47,3 +47,5 @@ endif()
 if(FOVEATE_TESTS AND FOVEATE_PYTHON AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   add_subdirectory(tests/hopper_emulator)
 endif()
+
+include(cmake/unity.cmake)

@@ -1,27 +1,26 @@
 # Everyday commands. docs/install.md says what each one needs.
 
 PYTHON ?= python3
-JOBS ?= $(shell nproc)
+export JOBS ?= $(shell nproc)
 
 BUILD := build/venv
-# PYTHONPATH could put a checkout, without its compiled parts, before the installed package.
-IN_VENV := env -u PYTHONPATH PATH="$$PWD/.venv/bin:$$PATH"
+# PYTHONPATH could put a checkout, without its compiled parts, before the installed package. Modules
+# are compiled when first imported, which PyTorch can't afford to repeat in every process.
+IN_VENV := env -u PYTHONPATH -u PYTHONDONTWRITEBYTECODE PATH="$$PWD/.venv/bin:$$PATH"
 # Past 8 workers, start-up time and GPU memory outweigh the gain.
 PYTEST := -m pytest --numprocesses auto --maxprocesses 8
 export CMAKE_PREFIX_PATH := $(CURDIR)/build/googletest/usr:$(CMAKE_PREFIX_PATH)
 
 sources = $(wildcard $(shell git ls-files --cached --others --exclude-standard $(1)))
 CXX_SOURCES = $(call sources,'*.c' '*.h' '*.cpp' '*.hpp' '*.cu' '*.cuh')
-# clang-tidy comes without omp.h, so it borrows the compiler's.
-CLANG_TIDY = clang-tidy -p $(BUILD) --quiet --extra-arg=-idirafter$$($(CXX) -print-file-name=include)
 
 # Builds the wheel that users get, and installs it in .venv. The argument turns the C++ tests,
 # which share its object files, ON or OFF.
 install = $(IN_VENV) pip install --no-build-isolation --no-deps --force-reinstall . \
-	-Cbuild-dir=$(BUILD) -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON \
-	-Ccmake.define.FOVEATE_TESTS=$(1)
+	-Cbuild-dir=$(BUILD) -Ccmake.define.CMAKE_UNITY_BUILD=ON -Ccmake.define.FOVEATE_TESTS=$(1)
 
-.PHONY: run test test-install sanitize lint format test-gpu memcheck build build-in-place googletest gpu
+.PHONY: run test test-install sanitize lint format test-gpu memcheck
+.PHONY: venv build build-in-place googletest gpu
 .NOTPARALLEL:
 
 # These set up .venv, and use nothing else of the machine's but Python and the C++ compiler.
@@ -45,20 +44,23 @@ sanitize: .venv/has-test googletest
 	$(IN_VENV) cmake --build --preset sanitize --parallel $(JOBS)
 	$(IN_VENV) ctest --preset sanitize --parallel $(JOBS) --no-tests=error
 
-lint: .venv/has-lint build
+lint: venv googletest
 	$(IN_VENV) ruff format --check
 	$(IN_VENV) ruff check
 	$(IN_VENV) mypy
 	@echo clang-format
 	@$(IN_VENV) clang-format --dry-run --Werror $(CXX_SOURCES)
-	@echo clang-tidy
-	@echo $(filter %.cpp,$(CXX_SOURCES)) | $(IN_VENV) xargs -n 1 -P $(JOBS) \
-		$(CLANG_TIDY)
+	$(IN_VENV) cmake --preset lint --log-level=WARNING
+	@echo scripts/tidy-host
+	@$(IN_VENV) scripts/tidy-host build/lint $(filter %.c %.cpp,$(CXX_SOURCES))
+	$(IN_VENV) scripts/tidy-kernels
 
 format: .venv/has-lint
 	$(IN_VENV) ruff check --select I --fix
 	$(IN_VENV) ruff format
 	@$(IN_VENV) clang-format -i $(CXX_SOURCES)
+
+venv: .venv/has-test .venv/has-lint
 
 build: .venv/has-test googletest
 	$(call install,ON)
@@ -68,12 +70,12 @@ googletest:
 
 .venv/has-pip:
 	$(PYTHON) -m venv .venv
-	.venv/bin/python -m pip install --quiet 'pip>=25.1'
+	$(IN_VENV) python -m pip install --quiet 'pip>=25.1'
 	@touch $@
 
 # Installs one of pyproject.toml's dependency groups.
 .venv/has-test .venv/has-lint .venv/has-install: .venv/has-%: pyproject.toml .venv/has-pip
-	$(IN_VENV) pip install --group $*
+	$(IN_VENV) pip install --no-compile --group $*
 	@touch $@
 
 # These use $(PYTHON) with the packages that it has, and no network.

@@ -10,8 +10,17 @@ target_sources(foveate_host PRIVATE dynamic_mask.cpp)
 # callers. Multiplies and adds fuse only where the source says so, so both passes round alike.
 function(foveate_cpu_target name)
   target_sources(foveate_host PRIVATE targets/${name}.cpp)
+  set(options -O2 -ffp-contract=off ${ARGN})
+  # Instrumented kernels take minutes to compile once unrolled. For those of AVX-512, the tests
+  # instrument an emulation instead.
+  if(CMAKE_CXX_FLAGS MATCHES -fsanitize)
+    list(APPEND options -O1 -DFOVEATE_INLINE=inline -DFOVEATE_UNROLL=)
+    if(-mavx512f IN_LIST ARGN)
+      list(APPEND options -fno-sanitize=all)
+    endif()
+  endif()
   set_source_files_properties(targets/${name}.cpp TARGET_DIRECTORY foveate_host
-    PROPERTIES COMPILE_OPTIONS "-O2;-ffp-contract=off;${ARGN}")
+    PROPERTIES COMPILE_OPTIONS "${options}")
 endfunction()
 
 foveate_cpu_target(generic)

@@ -17,6 +17,7 @@ add_custom_command(OUTPUT ${embedded}
   DEPENDS ${headers} ${manifest} ${script}
   COMMENT "Embedding the device headers"
   VERBATIM)
+set_property(SOURCE ${embedded} TARGET_DIRECTORY foveate_host PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
 add_custom_target(foveate_embedded_headers DEPENDS ${embedded})
 add_dependencies(foveate_host foveate_embedded_headers)
 

@@ -87,6 +87,7 @@ const DeviceInfo& device_info(int device) {
 }
 
 DeviceScope::DeviceScope(int device) {
+  // NOLINTNEXTLINE(bugprone-std-exception-baseclass): no handler of failures may catch it
   if (Rehearsal::current() != nullptr) throw Rehearsal::Ended{};
   const Driver& cuda = driver();
   cu::Handle wanted = primary_context(device);

@@ -6,7 +6,7 @@ namespace foveate::gpu {
 namespace {
 
 constexpr const char* kDriverFile = "libcuda.so.1";
-constexpr int kOldestMajor = 12;
+constexpr int kOldestDriverMajor = 12;
 
 SharedLibrary open_driver() {
   try {
@@ -21,9 +21,9 @@ SharedLibrary open_driver() {
 Driver load_driver() {
   const SharedLibrary library = open_driver();
   const Version version = driver_version();
-  if (version.major < kOldestMajor) {
+  if (version.major < kOldestDriverMajor) {
     fail(FOVEATE_UNAVAILABLE, "the NVIDIA driver at ", library.path(), " runs CUDA ",
-         version.text(), ", but Foveate needs ", kOldestMajor,
+         version.text(), ", but Foveate needs ", kOldestDriverMajor,
          ".0 or later. Install driver release 525 or later");
   }
   Driver loaded{library};

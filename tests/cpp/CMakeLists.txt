@@ -10,9 +10,10 @@ find_path(FOVEATE_NVRTC_INCLUDE nvrtc.h PATHS ${cuda_roots} PATH_SUFFIXES includ
 find_path(FOVEATE_NVRTC_FOLDER NAMES libnvrtc.so.13 libnvrtc.so.12
   PATHS ${cuda_roots} PATH_SUFFIXES lib64 lib)
 
+add_compile_options(-Og)  # compiling takes longer than running
 add_library(foveate_test_options INTERFACE)
 target_include_directories(foveate_test_options INTERFACE .)
-target_compile_options(foveate_test_options INTERFACE -Wall -Wextra -O1)
+target_compile_options(foveate_test_options INTERFACE -Wall -Wextra)
 foreach(folder IN ITEMS ${FOVEATE_CUDA_INCLUDE} ${FOVEATE_NVRTC_INCLUDE})
   if(folder)
     target_include_directories(foveate_test_options SYSTEM INTERFACE ${folder})
@@ -29,7 +30,13 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS *_test.cpp)
 list(FILTER sources EXCLUDE REGEX "/tests/cpp/(cpu|gpu/fake_driver)/")
 add_executable(foveate_tests ${sources})
 target_link_libraries(foveate_tests PRIVATE foveate_test_main)
-gtest_discover_tests(foveate_tests DISCOVERY_MODE PRE_TEST)
+# The C++ wrapper's foveate::Plan would clash with the library's.
+set_property(SOURCE core/c_api_test.cpp PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
+# These tests spend their time in a GPU compiler, which the sanitizers don't see into.
+set(compiles *Kernels.Compile*)
+gtest_discover_tests(foveate_tests DISCOVERY_MODE PRE_TEST TEST_FILTER -${compiles})
+gtest_discover_tests(foveate_tests DISCOVERY_MODE PRE_TEST TEST_FILTER ${compiles}
+  PROPERTIES LABELS compiler)
 
 add_subdirectory(cpu)
 add_subdirectory(gpu/fake_driver)

@@ -39,7 +39,7 @@ std::unique_ptr<Plan> plan(const Problem& problem) {
 
 }  // namespace
 
-const Backend kBackend{
+constinit const Backend kBackend{
     "hopper",
     FOVEATE_BACKEND_HOPPER,
     FOVEATE_DEVICE_CUDA,

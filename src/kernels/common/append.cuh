@@ -146,9 +146,9 @@ class Appender {
     };
     if (append_.rotary.interleaved) {
       FOVEATE_UNROLL
-      for (int i = 0; i < kRun / 2; ++i) {
-        turn_pair(i, low.x[2 * i], low.x[2 * i + 1]);
-        turn_pair(i + kRun / 2, high.x[2 * i], high.x[2 * i + 1]);
+      for (int i = 0; i < kRun; i += 2) {
+        turn_pair(i / 2, low.x[i], low.x[i + 1]);
+        turn_pair((kRun + i) / 2, high.x[i], high.x[i + 1]);
       }
     } else {
       FOVEATE_UNROLL

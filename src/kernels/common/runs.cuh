@@ -26,7 +26,8 @@ FOVEATE_DEVICE bool is_vector(const rules::View& view, const char* address, Run 
 // Columns past the run are 0.
 template <class T, class Vector>
 FOVEATE_DEVICE Vector load_run(const rules::View& view, const char* row, Run run) {
-  constexpr int kPerWord = sizeof(u32) / sizeof(T);
+  constexpr int kBits = 8 * sizeof(T);
+  constexpr int kPerWord = 32 / kBits;
   const T* source = reinterpret_cast<const T*>(row) + run.first * view.dim_stride;
   if (is_vector<Vector>(view, reinterpret_cast<const char*>(source), run)) {
     return *reinterpret_cast<const Vector*>(source);
@@ -34,14 +35,15 @@ FOVEATE_DEVICE Vector load_run(const rules::View& view, const char* row, Run run
   Vector bits{};
   FOVEATE_UNROLL
   for (int i = 0; i < 8; ++i, source += view.dim_stride) {
-    if (i < run.count) bits.word[i / kPerWord] |= u32{*source} << (i % kPerWord * 8 * sizeof(T));
+    if (i < run.count) bits.word[i / kPerWord] |= u32{*source} << (i % kPerWord * kBits);
   }
   return bits;
 }
 
 template <class T, class Vector>
 FOVEATE_DEVICE void store_run(const rules::View& view, char* row, Run run, const Vector& bits) {
-  constexpr int kPerWord = sizeof(u32) / sizeof(T);
+  constexpr int kBits = 8 * sizeof(T);
+  constexpr int kPerWord = 32 / kBits;
   T* target = reinterpret_cast<T*>(row) + run.first * view.dim_stride;
   if (is_vector<Vector>(view, reinterpret_cast<const char*>(target), run)) {
     *reinterpret_cast<Vector*>(target) = bits;
@@ -49,8 +51,7 @@ FOVEATE_DEVICE void store_run(const rules::View& view, char* row, Run run, const
   }
   FOVEATE_UNROLL
   for (int i = 0; i < 8; ++i, target += view.dim_stride) {
-    if (i < run.count)
-      *target = static_cast<T>(bits.word[i / kPerWord] >> (i % kPerWord * 8 * sizeof(T)));
+    if (i < run.count) *target = static_cast<T>(bits.word[i / kPerWord] >> (i % kPerWord * kBits));
   }
 }
 
@@ -77,10 +78,10 @@ FOVEATE_DEVICE u32 pack(rules::Format format, float low, float high) {
 FOVEATE_DEVICE Floats widen(rules::Format format, const ptx::Words& bits) {
   Floats wide;
   FOVEATE_UNROLL
-  for (int i = 0; i < 4; ++i) {
-    const ptx::Pair pair = unpack(format, bits.word[i]);
-    wide.x[2 * i] = pair.low;
-    wide.x[2 * i + 1] = pair.high;
+  for (int i = 0; i < 8; i += 2) {
+    const ptx::Pair pair = unpack(format, bits.word[i / 2]);
+    wide.x[i] = pair.low;
+    wide.x[i + 1] = pair.high;
   }
   return wide;
 }
@@ -112,7 +113,7 @@ FOVEATE_DEVICE void store_floats(const rules::View& view, char* row, Run run, co
   }
   ptx::Words bits;
   FOVEATE_UNROLL
-  for (int i = 0; i < 4; ++i) bits.word[i] = pack(view.format, x[2 * i], x[2 * i + 1]);
+  for (int i = 0; i < 8; i += 2) bits.word[i / 2] = pack(view.format, x[i], x[i + 1]);
   store_bits(view, row, run, bits);
 }
 

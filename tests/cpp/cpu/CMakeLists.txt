@@ -1,3 +1,5 @@
+add_compile_options(-O1)  # for the reference and the emulations
+
 # A program of its own, so that it can be cross-compiled and run without the other tests.
 add_executable(foveate_cpu_tests
   cache_test.cpp case.cpp kernels_test.cpp plan_test.cpp reference.cpp rules_test.cpp variants.cpp

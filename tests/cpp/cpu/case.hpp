@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <limits>
 #include <memory>
 #include <ostream>
 #include <vector>
@@ -42,6 +43,7 @@ struct Spec {
 
 std::ostream& operator<<(std::ostream& out, const Spec& spec);
 
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr rules::Band kCausal{.right = 0};
 
 constexpr std::array<i64, 2> kDropoutState{0x1234567890abcdef, -77};

@@ -12,7 +12,6 @@
 namespace foveate::cpu::test {
 namespace {
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 constexpr std::array kGradients{Operand::kDq, Operand::kDk, Operand::kDv};
 

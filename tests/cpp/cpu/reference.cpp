@@ -10,8 +10,6 @@
 namespace foveate::cpu::test {
 namespace {
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
-
 bool visible(const rules::Band& band, Lengths lengths, i64 query, i64 key) {
   const i64 position = query + lengths.k - lengths.q;
   if (key < position - band.left || key > position + band.right) return false;

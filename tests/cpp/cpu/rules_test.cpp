@@ -16,8 +16,6 @@ using CpuRules = OnEachVariant;
 using Sizes = std::array<int, 4>;
 using enum Operand;
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
-
 Sizes full_sizes(const Spec& spec) {
   Sizes sizes{static_cast<int>(spec.sequences.size()), 0, spec.heads, 0};
   for (const Lengths& lengths : spec.sequences) {

@@ -10,6 +10,13 @@ namespace {
 
 constexpr const char* kVariable = "FOVEATE_CPU_ISA";
 
+// Kernels that have an emulation are instrumented only there.
+#ifdef __SANITIZE_ADDRESS__
+constexpr bool kAlwaysEmulate = true;
+#else
+constexpr bool kAlwaysEmulate = false;
+#endif
+
 // NOLINTBEGIN(concurrency-mt-unsafe): no other thread is at work
 void set_variable(const char* value) {
   if (value == nullptr) {
@@ -41,10 +48,11 @@ std::vector<Variant> variants() {
   const auto add = [&](const char* name, foveate_dtype dtype, const Kernels* emulation) {
     const Cap cap(name);
     const Kernels& kernels = kernels_for(dtype);
-    if (std::string_view(kernels.name) == name) {
-      found.push_back({&kernels, dtype});
-    } else if (emulation != nullptr) {
+    const bool native = std::string_view(kernels.name) == name;
+    if (emulation != nullptr && (kAlwaysEmulate || !native)) {
       found.push_back({emulation, dtype});
+    } else if (native) {
+      found.push_back({&kernels, dtype});
     }
   };
   for (const foveate_dtype dtype : {FOVEATE_FLOAT32, FOVEATE_FLOAT16, FOVEATE_BFLOAT16}) {

@@ -143,7 +143,8 @@ void add_floats(float* to, u32 from, u32 bytes) {
   const char* shared = shared_memory(from, bytes, kChunkBytes);
   open_store(shared, bytes, [=] {
     const auto* terms = reinterpret_cast<const float*>(shared);
-    std::transform(terms, terms + bytes / sizeof(float), to, to, std::plus{});
+    const std::size_t count = bytes / sizeof *terms;
+    std::transform(terms, terms + count, to, to, std::plus{});
   });
 }
 
