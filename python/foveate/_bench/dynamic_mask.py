@@ -82,14 +82,14 @@ def decode_case(shape: Shape, device: torch.device, clock: Clock) -> Case:
         )
 
         def attend(first: int, end: int) -> Tensor:
-            rows = (x[:, first:end] for x in (q, k, v))
-            out: Tensor = cache.attend(*rows, scores[..., first:end])
+            rows = slice(first, end)
+            out: Tensor = cache.attend(q[:, rows], k[:, rows], v[:, rows], scores[..., rows])
             return out
 
         for first in range(0, shape.length, _PREFILL_CHUNK):
             attend(first, min(first + _PREFILL_CHUNK, shape.length))
         step = partial(attend, shape.length, shape.length + 1)
-        contenders = {
+        contenders: Forwards = {
             OURS: replayed(step) if device.type == "cuda" else step,
             REFERENCE: partial(_plain, q[:, -1:], k, v, scores, shape.keep),
         }
