@@ -7,6 +7,11 @@
 
 namespace foveate::kernels {
 
+template <class Byte>
+FOVEATE_DEVICE Byte* unit_at(Byte* row, int unit) {
+  return row + sizeof(ptx::Words) * unit;
+}
+
 // A row moves in units of 16 bytes, of which the last may be short.
 template <int kDim>
 struct RowUnits {
@@ -14,7 +19,7 @@ struct RowUnits {
   static constexpr int kCount = ceil_div(kBytes, 16);
 
   FOVEATE_DEVICE static ptx::Words load(const char* row, int unit) {
-    if (kBytes % 16 == 0 || unit < kCount - 1) return ptx::load_global(row + 16 * unit);
+    if (unit < kBytes / 16) return ptx::load_global(unit_at(row, unit));
     ptx::Words x{};
     FOVEATE_UNROLL
     for (int i = 0; i < kBytes % 16 / 2; ++i) {
@@ -24,7 +29,7 @@ struct RowUnits {
   }
 
   FOVEATE_DEVICE static void store(char* row, int unit, const ptx::Words& x) {
-    if (unit < kBytes / 16) return ptx::store_global(row + 16 * unit, x);
+    if (unit < kBytes / 16) return ptx::store_global(unit_at(row, unit), x);
     FOVEATE_UNROLL
     for (int i = 0; i < kBytes % 16 / 2; ++i) {
       reinterpret_cast<u16*>(row)[8 * unit + i] = static_cast<u16>(x.word[i / 2] >> (i % 2 * 16));
@@ -136,7 +141,8 @@ FOVEATE_DEVICE void copy_rows(const KeyRun& run, const MovedRows& rows, Range sl
   char* to = slot_row(run, rows, slots.begin);
   const int total = slots.size() * Row::kCount;
   FOVEATE_NO_UNROLL
-  for (int start = threadIdx.x % kKeyRun; start < total; start += kInFlight * kKeyRun) {
+  for (int start = static_cast<int>(threadIdx.x % kKeyRun); start < total;
+       start += kInFlight * kKeyRun) {
     ptx::Words units[kInFlight];
     FOVEATE_UNROLL
     for (int i = 0; i < kInFlight; ++i) {
@@ -148,7 +154,7 @@ FOVEATE_DEVICE void copy_rows(const KeyRun& run, const MovedRows& rows, Range sl
     FOVEATE_UNROLL
     for (int i = 0; i < kInFlight; ++i) {
       const int index = start + i * kKeyRun;
-      if (index < total) ptx::store_global(to + 16 * index, units[i]);
+      if (index < total) ptx::store_global(unit_at(to, index), units[i]);
     }
   }
 }
@@ -191,7 +197,7 @@ FOVEATE_DEVICE void sum_rows(const KeyRun& run, const MovedRows& rows, int key, 
   constexpr int kInFlight = 4;
   const float start = run.sequence.faulty != 0 ? ptx::not_a_number() : 0;
   FOVEATE_NO_UNROLL
-  for (int first = threadIdx.x % 4; first < Row::kCount; first += 4 * kInFlight) {
+  for (int first = ptx::lane() % 4; first < Row::kCount; first += 4 * kInFlight) {
     ptx::Pair sums[kInFlight][4];
     FOVEATE_UNROLL
     for (int i = 0; i < 4 * kInFlight; ++i) sums[i / 4][i % 4] = {start, start};
@@ -201,7 +207,7 @@ FOVEATE_DEVICE void sum_rows(const KeyRun& run, const MovedRows& rows, int key, 
       ptx::Words units[kInFlight] = {};
       FOVEATE_UNROLL
       for (int i = 0; i < kInFlight; ++i) {
-        if (first + 4 * i < Row::kCount) units[i] = ptx::load_global(row + 16 * (first + 4 * i));
+        if (first + 4 * i < Row::kCount) units[i] = ptx::load_global(unit_at(row, first + 4 * i));
       }
       FOVEATE_UNROLL
       for (int i = 0; i < 4 * kInFlight; ++i) {

@@ -4,9 +4,11 @@
 #include <string>
 #include <vector>
 
+#include "gpu/dynamic_mask.hpp"
 #include "gpu/hopper/specs.hpp"
 #include "gpu/hopper/tiles.hpp"
 #include "gpu/planned_schedule.hpp"
+#include "gpu/rehearsal.hpp"
 #include "gpu/support.hpp"
 #include "gpu/variant.hpp"
 
@@ -63,6 +65,7 @@ void PrintTo(const Case& test, std::ostream* out) { *out << test.name; }
 void half(Problem& problem) { problem.dtype = FOVEATE_FLOAT16; }
 void softcap(Problem& problem) { problem.scores.softcap = 30; }
 void dropout(Problem& problem) { problem.dropped_steps = 6554; }
+void slots(Problem& problem) { problem.lifetimes = true; }
 void latent(Problem& problem) { problem.layouts[kV].present = false; }
 void strided_bias(Problem& problem) { problem.layouts[kBias].row = 8195; }
 
@@ -96,6 +99,8 @@ std::vector<Case> cases() {
           .where(softcap)
           .where(dropout)
           .untuned(),
+      // The fused kernel parks four registers between tiles, outside its loop.
+      Case("dynamic_mask", 128, 128).where(slots).untuned(),
       Case("decode", 128, 128).decoding(),
       Case("paged_prefill", 128, 128).decoding(512),
       Case("paged_prefill_dim256", 256, 256).decoding(512),
@@ -160,6 +165,22 @@ TEST_F(SmallKernels, CompileCleanly) {
                                          gpu::element_preamble(Element::kFloat16))
                    .spec,
                true);
+}
+
+TEST_F(SmallKernels, CompileCleanlyForADynamicMask) {
+  struct NoPlan : Plan {
+    std::size_t workspace_bytes() const override { return 0; }
+    std::string summary() const override { return {}; }
+    void run(const Buffers& /*buffers*/) const override {}
+  };
+  Problem problem = Case("", 128, 59).problem;
+  problem.keep = 100;
+  gpu::Rehearsal rehearsal({"H100", 9, 0, kMultiprocessors, kSharedLimit, 50 << 20});
+  gpu::plan_dynamic_mask(problem, kTarget, [](const Problem&) -> std::unique_ptr<Plan> {
+    return std::make_unique<NoPlan>();
+  });
+  ASSERT_EQ(rehearsal.kernels.size(), 2);
+  for (const gpu::KernelSpec& spec : rehearsal.kernels) expect_clean(spec, true);
 }
 
 TEST(HopperTiles, FitSharedMemoryAtEveryDim) {
