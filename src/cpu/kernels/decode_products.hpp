@@ -38,24 +38,32 @@ FOVEATE_INLINE Line read_shuffled(const std::byte* from) {
   }
 }
 
-// Where read_shuffled puts a line's element.
-template <class Type>
-constexpr int place_of(int element) {
-  return std::is_same_v<Type, Bfloat16> ? element / 2 + element % 2 * kLanes : element;
+template <int... kLane>
+FOVEATE_INLINE Line unzip(Line x, std::integer_sequence<int, kLane...> /*lanes*/) {
+  return {__builtin_shufflevector(x.low, x.high, (2 * kLane)...),
+          __builtin_shufflevector(x.low, x.high, (2 * kLane + 1)...)};
 }
 
-// Leaves the row's lines `stride` apart.
+template <int... kLane>
+FOVEATE_INLINE Line zip(Line x, std::integer_sequence<int, kLane...> /*lanes*/) {
+  return {__builtin_shufflevector(x.low, x.high, (kLane / 2 + kLane % 2 * kLanes)...),
+          __builtin_shufflevector(x.low, x.high, ((kLanes + kLane) / 2 + kLane % 2 * kLanes)...)};
+}
+
+// Puts a row in read_shuffled's order, with its lines `stride` apart.
 template <class Type>
 void shuffle_row(const float* from, int width, float* to, i64 stride) {
   for (int column = 0; column < width; column += kPanel, to += stride) {
-    for (int i = 0; i < kPanel; ++i) to[place_of<Type>(i)] = from[column + i];
+    const Line line = load_line(from + column);
+    store_line(to, std::is_same_v<Type, Bfloat16> ? unzip(line, kEachLane) : line);
   }
 }
 
 template <class Type>
 void unshuffle_row(const float* from, i64 stride, int width, float* to) {
   for (int column = 0; column < width; column += kPanel, from += stride) {
-    for (int i = 0; i < kPanel; ++i) to[column + i] = from[place_of<Type>(i)];
+    const Line line = load_line(from);
+    store_line(to + column, std::is_same_v<Type, Bfloat16> ? zip(line, kEachLane) : line);
   }
 }
 

@@ -10,9 +10,9 @@
 
 #ifndef FOVEATE_INLINE
 #define FOVEATE_INLINE [[gnu::always_inline]] inline
-#define FOVEATE_INLINE_LAMBDA __attribute__((always_inline))
 #define FOVEATE_UNROLL _Pragma("GCC unroll 16")
 #endif
+#define FOVEATE_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace foveate::cpu::FOVEATE_TARGET {
 

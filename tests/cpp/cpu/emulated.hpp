@@ -5,7 +5,6 @@
 #define FOVEATE_REGISTERS 32
 // Emulated vectors are long code, which would take minutes to compile inlined and unrolled.
 #define FOVEATE_INLINE inline
-#define FOVEATE_INLINE_LAMBDA
 #define FOVEATE_UNROLL
 
 #include "cpu/targets/portable.hpp"
