@@ -115,7 +115,7 @@ template <class Type, int kRows>
   constexpr int kKeys = lesser(kLanes / kRows, kStreams);
   const i64 apart = keys.keys / kStreams;
   walk_streams<Type>(keys, [&](const StreamRows& streams, int head, i64 key) FOVEATE_INLINE_LAMBDA {
-    FOVEATE_UNROLL
+#pragma GCC unroll 2
     for (int first = 0; first < kStreams; first += kKeys) {
       Floats sums[kLanes] = {};
       const float* query = queries.row(head);

@@ -62,16 +62,24 @@ struct StreamRows {
   }
 };
 
-// Gives the row itself if it can be read as whole lines, or else a padded copy.
+// The rows of one step and head: themselves if they can be read as whole lines, or padded copies.
 template <class Type>
-[[gnu::noinline]] const std::byte* readable(const Tensor& tensor, const std::byte* first_head,
-                                            int head, float* room) {
-  const std::byte* row = first_head == nullptr ? nullptr : first_head + head * tensor.head;
-  if (row != nullptr && RowFormat<Type>(tensor).whole_lines()) return row;
-  fill(room, padded(tensor.width), 0);
-  auto* copy = reinterpret_cast<std::byte*>(room);
-  if (row != nullptr) copy_elements<Type>(row, tensor.element, copy, Type::kBytes, tensor.width);
-  return copy;
+[[gnu::noinline]] StreamRows readable_rows(const StreamedTile& tile, i64 key, int head) {
+  const Tensor& tensor = *tile.tensor;
+  StreamRows streams{{}, {}, tensor.width * Type::kBytes};
+  for (i64 stream = 0; stream < kStreams; ++stream) {
+    const std::byte* row = tile.list[stream * (tile.keys / kStreams) + key];
+    if (row != nullptr) row += head * tensor.head;
+    if (row == nullptr || !RowFormat<Type>(tensor).whole_lines()) {
+      fill(tile.copies.row(stream), padded(tensor.width), 0);
+      auto* copy = reinterpret_cast<std::byte*>(tile.copies.row(stream));
+      if (row != nullptr)
+        copy_elements<Type>(row, tensor.element, copy, Type::kBytes, tensor.width);
+      row = copy;
+    }
+    streams.rows[stream] = streams.later[stream] = row;
+  }
+  return streams;
 }
 
 // Calls visit(rows, head, key) for each step and head. `key` is the first stream's, and those of
@@ -104,11 +112,7 @@ FOVEATE_INLINE void walk_streams(const StreamedTile& given, Visit visit) {
           ++later_key;
         }
       } else {
-        FOVEATE_UNROLL
-        for (int stream = 0; stream < kStreams; ++stream) {
-          rows.rows[stream] = rows.later[stream] = readable<Type>(
-              tensor, tile.list[stream * steps + key], head, tile.copies.row(stream));
-        }
+        rows = readable_rows<Type>(given, key, head);
       }
       visit(rows, head, key);
     }
