@@ -168,6 +168,11 @@ typedef struct foveate_problem {
   const foveate_tensor* key_scores; /* fp32 (batch, kv_heads, len_k), or (kv_heads, tokens_k) */
   const foveate_tensor* key_mask;   /* optional: bool (batch or 1, len_k); false leaves a key out */
   const foveate_tensor* dkey_scores; /* backward, optional: shaped like key_scores */
+
+  /* FP8 inputs, in forward: q, k and v are all FP8, and stand for their products with q_scale,
+   * k_scale and v_scale. out is bfloat16. They go with scale, causal, window, chunk, softcap,
+   * alibi_slopes, sinks and lengths, and with no other rule, no cache and no forced splits. */
+  const foveate_tensor* q_scale; /* optional: shaped like k_scale */
 } foveate_problem;
 
 /* Joins the results of attention over disjoint sets of keys into the result over all of them.

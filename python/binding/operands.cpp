@@ -34,6 +34,7 @@ constexpr std::array<Field, Operands::kCount> kFields{{
     {"cache_rows", &foveate_problem::cache_rows},
     {"leftpad", &foveate_problem::leftpad},
     {"page_table", &foveate_problem::page_table},
+    {"q_scale", &foveate_problem::q_scale},
     {"k_scale", &foveate_problem::k_scale},
     {"v_scale", &foveate_problem::v_scale},
     {"k_new", &foveate_problem::k_new},

@@ -45,6 +45,9 @@ def attention(
     i + len_k - len_q. A query that sees no key has output 0 and LSE -inf. The order is scale,
     softcap, ALiBi and bias, mask, softmax, dropout.
 
+    `q`, `k` and `v` may all be float8_e4m3fn. The output is then bfloat16, there is no gradient,
+    and `mask`, `bias`, `dropout`, `return_weights` and `splits` above 1 are refused.
+
     Args:
         q: (batch, len_q, heads, dim), or (tokens_q, heads, dim) when packed.
         k: (batch, len_k, kv_heads, dim), or (tokens_k, kv_heads, dim). `kv_heads` divides `heads`.
@@ -62,6 +65,9 @@ def attention(
             the sequence.
         bias: Added to the scores, and shaped like a mask. In q's dtype or fp32, whose lowest
             finite value hides a key, as -inf does. Differentiable.
+        q_scale: Broadcasts to (batch, kv_heads). An FP8 `q` stands for its product with this.
+        k_scale: Likewise, for `k`.
+        v_scale: Likewise, for `v`.
         return_lse: Also returns the natural log of each row's sum of exponentials, in fp32:
             (batch, heads, len_q), or (heads, tokens_q) when packed. It is differentiable.
         cu_seqlens_q: int32 (batch + 1): the row at which each packed sequence starts.
@@ -81,14 +87,7 @@ def attention(
     Returns:
         The output, contiguous and shaped like `q` with the last dimension of `v`; or a tuple of
         the output, then the LSE, then the weights, as asked for.
-
-    Raises:
-        NotImplementedError: For `q_scale`, `k_scale` and `v_scale`, which belong to FP8 inputs.
     """
-    if q_scale is not None or k_scale is not None or v_scale is not None:
-        _options.unsupported(
-            ", ".join(_operands.given(q_scale=q_scale, k_scale=k_scale, v_scale=v_scale))
-        )
     if max_seqlen_q is not None or max_seqlen_k is not None:
         _options.check_length_hint("max_seqlen_q", max_seqlen_q)
         _options.check_length_hint("max_seqlen_k", max_seqlen_k)
@@ -104,6 +103,8 @@ def attention(
         sinks=sinks,
         bias=bias,
     )
+    if q_scale is not None or k_scale is not None or v_scale is not None:
+        operands.update(_operands.given(q_scale=q_scale, k_scale=k_scale, v_scale=v_scale))
     if mask is not None:
         operands.update(_masks.operands_of(mask))
 

@@ -58,6 +58,10 @@ def out_shape(q: Tensor, v: Tensor) -> list[int]:
     return shape
 
 
+def out_dtype(q: Tensor) -> torch.dtype:
+    return torch.bfloat16 if q.dtype == _operands.FP8 else q.dtype
+
+
 def lse_shape(q: Tensor) -> list[int]:
     shape = [*q.shape]
     return shape[:-3] + shape[-2:-1] + shape[-3:-2]
@@ -89,7 +93,7 @@ def forward(
     """Returns the output, the LSE and the weights for the `inputs` q, k and v."""
     q, k, v = inputs
     if out is None:
-        out = allocate(q, out_shape(q, v))
+        out = allocate(q, out_shape(q, v), out_dtype(q))
     tensors = {"q": q, "k": k, "v": v, "out": out, **operands}
     lse = weights = None
     if weights_lengths is not None:

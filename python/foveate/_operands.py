@@ -12,8 +12,10 @@ from torch import Tensor
 Operands = dict[str, Tensor]
 
 LEARNED = ("bias", "sinks", "key_scores")  # those that get a gradient
+SCALES = ("q_scale", "k_scale", "v_scale")
+FP8 = torch.float8_e4m3fn
 # The small tables that the library reads in fp32, and their ranks there.
-_TABLE_RANKS = {"alibi_slopes": 2, "sinks": 1, "k_scale": 2, "v_scale": 2}
+_TABLE_RANKS = {"alibi_slopes": 2, "sinks": 1, **dict.fromkeys(SCALES, 2)}
 _PLANES = ("mask", "bias")
 PLANE_RANK = 4
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from foveate import _launch, _schema
-from foveate._operands import LEARNED, Operands
+from foveate._operands import LEARNED, SCALES, Operands
 from foveate._options import Options
 
 TAIL = _schema.Tail(
@@ -18,6 +18,7 @@ TAIL = _schema.Tail(
         *("cu_seqlens_q", "cu_seqlens_k", "seqlens_q", "seqlens_k", "dropout_state"),
         *_schema.RULE_OPERANDS,
         *("key_scores", "key_mask"),
+        *SCALES,
     )
 )
 
@@ -65,7 +66,7 @@ def _fake_forward(
     operands, _ = TAIL.unflatten(tail)
     _schema.check_one_device({"q": q, "k": k, "v": v, **operands})
     return (
-        q.new_empty(_launch.out_shape(q, v)),
+        q.new_empty(_launch.out_shape(q, v), dtype=_launch.out_dtype(q)),
         q.new_empty(_launch.lse_shape(q), dtype=torch.float32),
         q.new_empty([0] if len_q is None else _launch.weights_shape(q, operands, (len_q, len_k))),
     )

@@ -33,9 +33,10 @@ def attend(
     tensors = (*sources, *operands.values()) if operands else sources
     direct = _eager.is_direct(tensors)
     if not direct:
-        _operands.require_tensors(dict(zip(_SOURCE_NAMES[len(sources)], sources, strict=True)))
-        _operands.require_tensors(operands)
-    if torch._C._is_any_autocast_enabled():
+        _operands.require_tensors(_by_name(sources) | operands)
+    if sources[0].dtype == _operands.FP8:
+        _eager.refuse_derivatives(_by_name(sources) | operands, "FP8 inputs have no derivative")
+    elif torch._C._is_any_autocast_enabled():
         sources = [_eager.autocast(source) for source in sources]
     if operands or options.dropout:
         operands = _prepared(operands, options, sources)
@@ -75,6 +76,10 @@ def backward_into(
             for gradient, result in zip(gradients, _ops.backward(*arguments), strict=False):
                 assert result is not None
                 gradient.copy_(result)
+
+
+def _by_name(sources: Sequence[Tensor]) -> Operands:
+    return dict(zip(_SOURCE_NAMES[len(sources)], sources, strict=True))
 
 
 def _prepared(operands: Operands, options: Options, sources: Sequence[Tensor]) -> Operands:

@@ -28,6 +28,7 @@ std::string missing_features(const Problem& problem, Features offered) {
   need(Feature::kDropout, "dropout", problem.dropped_steps != 0);
   need(Feature::kWeights, "weights", problem.has(Operand::kWeights));
   need(Feature::kDynamicMask, "key_scores", problem.has(Operand::kKeyScores));
+  need(Feature::kFp8Inputs, "FP8 inputs", problem.fp8_inputs());
   return joined(names);
 }
 

@@ -12,7 +12,7 @@ namespace foveate {
 enum class Feature : std::uint8_t {
   kCache,  // with cache_rows and leftpad
   kPaging,
-  kFp8,
+  kFp8,           // in a cache
   kValuesInKeys,  // a cache without v
   kAppend,
   kRotary,
@@ -27,6 +27,7 @@ enum class Feature : std::uint8_t {
   kDropout,
   kWeights,
   kDynamicMask,
+  kFp8Inputs,
 };
 
 class Features {

@@ -60,6 +60,7 @@ using Axes = std::array<Dimension, FOVEATE_MAX_RANK>;
 enum class Typing : std::uint8_t {
   kLikeQ,
   kLikeQOrFloat32,
+  kResult,      // like q, but bfloat16 if that is FP8
   kLikeQOrFp8,  // FP8 only in a cache
   kLikeK,
   kLikeCos,
@@ -139,7 +140,7 @@ inline constexpr std::array<OperandSpec, kOperands> kOperandSpecs = [] {
       {kQ, "q", &P::q, kLikeQ, queries, kReads, kReads},
       {kK, "k", &P::k, kLikeQOrFp8, keys, kReads, kReads},
       {kV, "v", &P::v, kLikeK, values, kReadsIfGiven, kReads},
-      {kOut, "out", &P::out, kLikeQ, results, kWrites, kReads},
+      {kOut, "out", &P::out, kResult, results, kWrites, kReads},
       {kLse, "lse", &P::lse, kFloat32, statistics, kWritesIfGiven, kReads},
       {kDout, "dout", &P::dout, kLikeQ, results, kUnused, kReads},
       {kDlse, "dlse", &P::dlse, kFloat32, statistics, kUnused, kReadsIfGiven},
@@ -156,6 +157,7 @@ inline constexpr std::array<OperandSpec, kOperands> kOperandSpecs = [] {
       {kCacheRows, "cache_rows", &P::cache_rows, kInt32, lengths, kReadsIfGiven, kUnused},
       {kLeftpad, "leftpad", &P::leftpad, kInt32, lengths, kReadsIfGiven, kUnused},
       {kPageTable, "page_table", &P::page_table, kInt32, table, kReadsIfGiven, kUnused},
+      {kQScale, "q_scale", &P::q_scale, kFloat32, scales, kReadsIfGiven, kUnused},
       {kKScale, "k_scale", &P::k_scale, kFloat32, scales, kReadsIfGiven, kUnused},
       {kVScale, "v_scale", &P::v_scale, kFloat32, scales, kReadsIfGiven, kUnused},
       {kKNew, "k_new", &P::k_new, kLikeQ, new_keys, kReadsIfGiven, kUnused},

@@ -39,6 +39,7 @@ enum class Operand : std::uint8_t {
   kCacheRows,
   kLeftpad,
   kPageTable,
+  kQScale,
   kKScale,
   kVScale,
   kKNew,
@@ -58,7 +59,7 @@ enum class Operand : std::uint8_t {
   kKeyMask,
   kDkeyScores,
 };
-constexpr std::size_t kOperands = 36;
+constexpr std::size_t kOperands = 37;
 
 // The operands that are indexed by the query's and the key's positions within their sequence.
 inline constexpr std::array<Operand, 4> kScoreOperands{Operand::kMask, Operand::kBias,
@@ -95,7 +96,7 @@ struct Problem {
   int device_index = 0;
   int threads = 0;  // as given: 0 is OpenMP's own count
 
-  foveate_dtype dtype = FOVEATE_FLOAT32;
+  foveate_dtype dtype = FOVEATE_FLOAT32;  // the output's, and q's unless fp8_inputs()
   bool packed = false;
   int sequences = 0;
   int rows_q = 0;  // of each batch entry, or of the whole tensor when packed; at most kMaxRows
@@ -138,7 +139,11 @@ struct Problem {
     return packed || cached() || has(Operand::kSeqlensQ) || has(Operand::kSeqlensK);
   }
   bool cached() const { return has(Operand::kCacheSeqlens); }
-  bool fp8_cache() const { return layouts[Operand::kK].dtype == FOVEATE_FLOAT8_E4M3; }
+  // Whether q, k and v are all FP8. There is then no cache.
+  bool fp8_inputs() const { return layouts[Operand::kQ].dtype == FOVEATE_FLOAT8_E4M3; }
+  bool fp8_cache() const {
+    return layouts[Operand::kK].dtype == FOVEATE_FLOAT8_E4M3 && !fp8_inputs();
+  }
 };
 
 // What changes from one run of a plan to the next.

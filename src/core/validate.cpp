@@ -80,6 +80,26 @@ void check_presence(const Description& given) {
   }
 }
 
+bool is_fp8(const Description& given, Operand operand) {
+  return given.has(operand) && given.tensor(operand).dtype == FOVEATE_FLOAT8_E4M3;
+}
+
+void check_fp8_inputs(const Description& given) {
+  using enum Operand;
+  if (!is_fp8(given, kQ)) return;
+  const auto refuse = [](const char* name, bool used) {
+    if (!used) return;
+    fail(FOVEATE_UNSUPPORTED, "q has dtype float8_e4m3, but FP8 inputs can't be used with ", name);
+  };
+  refuse("the backward pass", given.direction == FOVEATE_BACKWARD);
+  refuse("a KV cache", given.has(kCacheSeqlens));
+  for (const Operand operand : {kPageTable, kKeyScores, kMask, kBias, kWeights}) {
+    refuse(name_of(operand), given.has(operand));
+  }
+  refuse("dropout", given.dropout() != 0);
+  refuse("splits above 1", given.splits > 1);
+}
+
 void check_combinations(const Description& given) {
   using enum Operand;
   // The first of each pair has no meaning without the second.
@@ -113,11 +133,12 @@ void check_combinations(const Description& given) {
            " is given, but it can't be used with cache_seqlens");
     }
   }
-  for (const Operand operand : {kKScale, kVScale}) {
-    if (given.has(operand) && given.tensor(kK).dtype != FOVEATE_FLOAT8_E4M3) {
-      fail(FOVEATE_INVALID_ARGUMENT, name_of(operand), " is given, but it needs an FP8 cache, and ",
-           "k has dtype ", dtype_text(given.tensor(kK).dtype));
-    }
+  for (const Operand operand : {kQScale, kKScale, kVScale}) {
+    const Operand scaled = operand == kQScale ? kQ : kK;
+    if (!given.has(operand) || is_fp8(given, scaled)) continue;
+    fail(FOVEATE_INVALID_ARGUMENT, name_of(operand), " is given, but it needs ",
+         scaled == kK && given.has(kCacheSeqlens) ? "an FP8 cache" : "FP8 inputs", ", and ",
+         name_of(scaled), " has dtype ", dtype_text(given.tensor(scaled).dtype));
   }
   if (given.has(kKNew) && given.has(kV) && !given.has(kVNew)) {
     fail(FOVEATE_INVALID_ARGUMENT, "v_new is missing, but k_new needs it when v is given");
@@ -157,6 +178,9 @@ void check_typing(const Description& given, const OperandSpec& spec) {
     case Typing::kLikeQOrFloat32:
       if (dtype == FOVEATE_FLOAT32) return;
       return match(Operand::kQ, ", or float32");
+    case Typing::kResult:
+      if (!is_fp8(given, Operand::kQ)) return match(Operand::kQ);
+      return check_dtype(spec.name, dtype, FOVEATE_BFLOAT16, nullptr, " with FP8 inputs");
     case Typing::kLikeQOrFp8:
       if (!given.has(Operand::kCacheSeqlens)) return match(Operand::kQ);
       if (dtype == FOVEATE_FLOAT8_E4M3) return;
@@ -177,7 +201,7 @@ void check_typing(const Description& given, const OperandSpec& spec) {
 }
 
 void read_tensors(const Description& given, Problem& problem) {
-  problem.dtype = given.tensor(Operand::kQ).dtype;
+  problem.dtype = is_fp8(given, Operand::kQ) ? FOVEATE_BFLOAT16 : given.tensor(Operand::kQ).dtype;
   check_floating("q", problem.dtype);
   problem.packed = given.has(Operand::kCuSeqlensQ);
   ShapeMatcher shapes(given.present);
@@ -298,6 +322,7 @@ void check_floating(const char* name, foveate_dtype dtype) {
 Problem validate(const Description& description) {
   check_options(description);
   check_rule_options(description);
+  check_fp8_inputs(description);
   check_presence(description);
   check_combinations(description);
   check_dynamic_mask(description);

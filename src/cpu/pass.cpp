@@ -121,6 +121,7 @@ Call Pass::start(const Buffers& buffers) const {
           .band = problem_.band,
           .scores = problem_.scores,
           .pages = pages_of(problem_, buffers),
+          .q_scale = plane(kQScale),
           .k_scale = plane(kKScale),
           .v_scale = plane(kVScale),
           .alibi_slopes = plane(kAlibiSlopes),

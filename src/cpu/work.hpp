@@ -79,7 +79,7 @@ struct Call {
   rules::Band band;
   rules::Scores scores;
   rules::Pages pages;
-  rules::Plane k_scale, v_scale, alibi_slopes, sinks;
+  rules::Plane q_scale, k_scale, v_scale, alibi_slopes, sinks;
   rules::MaskSummary mask;  // without data if there is none
   rules::Dropout dropout;
   bool plain;  // nothing but the scale and the band acts on single scores

@@ -82,6 +82,9 @@ BAD_VALUES = [
     (DENSE, {"alibi_slopes": torch.ones(2)}, "alibi_slopes has shape"),
     (DENSE, {"alibi_slopes": torch.ones(3, 4)}, "alibi_slopes has shape (3, 4)"),
     (DENSE, {"alibi_slopes": torch.ones(4, requires_grad=True)}, "alibi_slopes requires a grad"),
+    (DENSE, {"q_scale": torch.ones(2)}, "q_scale is given, but it needs FP8 inputs"),
+    (DENSE, {"k_scale": torch.ones(2)}, "k_scale is given, but it needs FP8 inputs"),
+    (DENSE, {"v_scale": torch.ones(2)}, "v_scale is given, but it needs FP8 inputs"),
     (DENSE, {"sinks": torch.ones(2)}, "sinks has shape (2,)"),
     (DENSE, {"sinks": torch.ones(1, 4)}, "sinks has 2 dimensions"),
     (DENSE, {"mask": bools(2, 3, 5, 7)}, "mask has shape (2, 3, 5, 7)"),
@@ -163,10 +166,7 @@ def test_a_bad_argument_is_named(error, case, changes, message):
         call(case, "cpu", changes)
 
 
-@pytest.mark.parametrize("option", ["q_scale", "k_scale", "v_scale"])
-def test_an_unsupported_option_is_named(option):
-    with pytest.raises(NotImplementedError, match=option):
-        call(DENSE, "cpu", {option: torch.ones(2)})
+def test_an_unsupported_option_is_named():
     with pytest.raises(NotImplementedError, match="q_scale"):
         call(CACHE, "cpu", {"q_scale": torch.ones(2)})
 

@@ -93,6 +93,13 @@ def test_export(group, mode):
     assert torch.equal(torch.export.export(Model(), (q,)).module()(q), Model()(q))
 
 
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("mode", MODES)
+def test_fp8_inputs_are_refused(group, mode):
+    with pytest.raises(TypeError, match=r"q has dtype torch\.float8_e4m3fn"):
+        mode(*[torch.zeros(1, 2, 1, 8).to(torch.float8_e4m3fn)] * 3, group=group)
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_no_process_group_is_named(mode):
     with pytest.raises(RuntimeError, match="init_process_group"):

@@ -375,11 +375,9 @@ def test_release_3_adds_qv_to_the_scores():
         v3.flash_attn_func(q, k, v, qv=q)
 
 
-def test_release_3_refuses_fp8_queries():
+def test_release_3_refuses_descales_that_have_no_use():
     x = torch.zeros(1, 3, 2, 16)
-    with pytest.raises(NotImplementedError, match="FP8 q"):
-        v3.flash_attn_func(*[x.to(torch.float8_e4m3fn)] * 3)
-    with pytest.raises(NotImplementedError, match="k_descale"):
+    with pytest.raises(ValueError, match="k_scale is given, but it needs FP8 inputs"):
         v3.flash_attn_func(x, x, x, k_descale=torch.ones(1, 2))
     with pytest.raises(NotImplementedError, match="q_descale"):
         v3.flash_attn_with_kvcache(x, x, x, q_descale=torch.ones(1, 2))

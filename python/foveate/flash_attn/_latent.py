@@ -7,7 +7,7 @@ values. The default scale is the same too.
 import torch
 from torch import Tensor
 
-from foveate._operands import Operands
+from foveate._operands import FP8, Operands
 
 
 def join(q: Tensor, k: Tensor, v: Tensor, qv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -41,6 +41,8 @@ def join_cache(
 
 
 def _check_qv(q: Tensor, v: Tensor, qv: Tensor) -> None:
+    if q.dtype == FP8:
+        raise NotImplementedError("qv is not supported with FP8 queries")
     shape = (*q.shape[:-1], v.size(-1))
     if qv.shape != shape:
         raise ValueError(f"qv has shape {tuple(qv.shape)}; expected {shape}")

@@ -48,11 +48,11 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """q is (batch, len_q, heads, dim); k and v are (batch, len_k, kv_heads, dim)."""
-    _refuse_fp8(q, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
     rules = softmax_scale, causal, window_size, softcap, 0.0, deterministic
     options = _shared.options(*rules, attention_chunk=attention_chunk, num_splits=num_splits)
     sources = (q, k, v) if qv is None else _latent.join(q, k, v, qv)
-    return _attend(sources, {}, options, return_attn_probs)
+    operands = given(q_scale=q_descale, k_scale=k_descale, v_scale=v_descale)
+    return _attend(sources, operands, options, return_attn_probs)
 
 
 def flash_attn_qkvpacked_func(
@@ -71,11 +71,11 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """qkv is (batch, length, 3, heads, dim) or (batch, length, num_heads_q + 2 * kv_heads, dim)."""
-    _refuse_fp8(qkv, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
     rules = softmax_scale, causal, window_size, softcap, 0.0, deterministic
     options = _shared.options(*rules, attention_chunk=attention_chunk, num_splits=1)
     sources = (qkv,) if qkv.dim() == 5 else qkv.split(_shared.head_counts(qkv, num_heads_q), dim=2)
-    return _attend(sources, {}, options, return_attn_probs)
+    operands = given(q_scale=q_descale, k_scale=k_descale, v_scale=v_descale)
+    return _attend(sources, operands, options, return_attn_probs)
 
 
 def flash_attn_varlen_func(
@@ -104,11 +104,11 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """q is (tokens_q, heads, dim); k and v are (tokens_k, kv_heads, dim)."""
-    _refuse_fp8(q, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
     rules = softmax_scale, causal, window_size, softcap, 0.0, deterministic
     options = _shared.options(*rules, attention_chunk=attention_chunk, num_splits=num_splits)
     operands = _shared.offsets(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     operands |= given(seqlens_q=seqused_q, seqlens_k=seqused_k)
+    operands |= given(q_scale=q_descale, k_scale=k_descale, v_scale=v_descale)
     sources = (q, k, v) if qv is None else _latent.join(q, k, v, qv)
     return _attend(sources, operands, options, return_attn_probs)
 
@@ -151,7 +151,8 @@ def flash_attn_with_kvcache(
     output; or with `return_softmax_lse` a tuple of it, the LSE, and two empty tensors in the place
     of FlashAttention's partial results.
     """
-    _refuse_fp8(q, q_descale=q_descale)
+    if q_descale is not None:
+        _options.unsupported("q_descale with a cache")
     _options.check_length_hint("max_seqlen_q", max_seqlen_q)
     if cu_seqlens_q is not None and cu_seqlens_k_new is None and k is not None and k.dim() == 4:
         # Foveate takes packed queries with packed new keys.
@@ -249,11 +250,3 @@ def _attend(
 ) -> Any:
     out, lse, _ = _routing.attend(sources, operands, options, return_lse)
     return (out, lse) if return_lse else out
-
-
-def _refuse_fp8(q: Tensor, **descales: Tensor | None) -> None:
-    if getattr(q, "dtype", None) == torch.float8_e4m3fn:
-        _options.unsupported("an FP8 q")
-    for name, descale in descales.items():
-        if descale is not None:
-            _options.unsupported(f"{name}, which goes with an FP8 q,")

@@ -32,7 +32,7 @@ struct LaneRules {
   Range positions;
   Range heads;
   rules::Reach reach;
-  rules::Scores scores;  // with an FP8 key's factor in the scale
+  rules::Scores scores;  // with the factors of FP8 queries and keys in the scale
 
   // The lanes take `rows_in_line` of the rows, from `first` on, over and over.
   [[gnu::noinline, gnu::flatten]] void describe(const Call& call, const QueryRows& tile, int first,
@@ -56,7 +56,8 @@ struct LaneRules {
     heads = {tile.kv_head * call.group, (tile.kv_head + 1) * call.group};
     reach = visibility.reach(Side::kQuery, positions);
     scores = call.scores;
-    scores.scale *= entry_of(call.k_scale, tile, heads.begin, 1);
+    scores.scale *=
+        entry_of(call.q_scale, tile, heads.begin, 1) * entry_of(call.k_scale, tile, heads.begin, 1);
   }
 
   // The part of a tile outside which the band and the mask hide everything.

@@ -58,7 +58,7 @@ FOVEATE_INLINE void with_dtype(foveate_dtype dtype, Action action) {
   action(Bfloat16{});
 }
 
-// The same for a tensor that may be an FP8 cache.
+// The same for a tensor that may be FP8.
 template <class Action>
 FOVEATE_INLINE void with_cache_dtype(foveate_dtype dtype, Action action) {
   if (dtype == FOVEATE_FLOAT8_E4M3) return action(Float8{});
@@ -138,12 +138,14 @@ class RowFormat {
 
 // Fills whole lines of `values`.
 [[gnu::noinline]] inline void read_row(const Tensor& tensor, const std::byte* row, float* values) {
-  with_wide_dtype(tensor.dtype, [&]<class Type>(Type) {
+  const auto read = [&]<class Type>(Type) {
     const RowFormat<Type> format(tensor);
     for (int column = 0; column < format.width(); column += kPanel) {
       store_line(values + column, format.read(row, column));
     }
-  });
+  };
+  if (tensor.dtype == FOVEATE_FLOAT8_E4M3) return read(Float8{});
+  with_wide_dtype(tensor.dtype, read);
 }
 
 // Writes values / divisor. `values` is padded to whole lines.

@@ -30,6 +30,13 @@ void fp8(Sample& s) {
   s.tensors[kK].dtype = s.tensors[kV].dtype = FOVEATE_FLOAT8_E4M3;
 }
 
+void fp8_inputs(Sample& s) {
+  for (const Operand input : {kQ, kK, kV}) s.tensors[input].dtype = FOVEATE_FLOAT8_E4M3;
+  s.tensors[kOut].dtype = FOVEATE_BFLOAT16;
+  s.set(kQScale, {2, 1});
+  s.set(kKScale, {1, 2});
+}
+
 void paged(Sample& s) {
   cache(s);
   s.set(kK, {7, 3, 2, 8});
@@ -158,13 +165,27 @@ TEST(Features, RefuseOperandsThatMakeNoSense) {
   expect_refused(append, "must not overlap", [](Sample& s) { s.tensors[kV].strides[0] = 0; });
 }
 
+TEST(Features, RefuseWhatFp8InputsLack) {
+  const auto expect = [](const char* message, Form spoil) {
+    expect_refused(fp8_inputs, message, spoil, FOVEATE_UNSUPPORTED);
+  };
+  expect("FP8 inputs can't be used with the backward pass", backward);
+  expect("with a KV cache", cache);
+  expect("with key_scores", dynamic_mask);
+  expect("with weights", weights);
+  expect("with splits above 1", [](Sample& s) { s.problem.splits = 2; });
+}
+
 TEST(Features, RefuseWrongDtypes) {
   const auto expect = [](Form form, Operand operand, foveate_dtype dtype, const char* message) {
     expect_refused(
         form, message, [=](Sample& s) { s.tensors[operand].dtype = dtype; }, FOVEATE_INVALID_DTYPE);
   };
   expect(plain, kK, FOVEATE_FLOAT8_E4M3, "k has dtype float8_e4m3");
-  expect(fp8, kQ, FOVEATE_FLOAT8_E4M3, "q has dtype float8_e4m3");
+  expect(plain, kQ, FOVEATE_FLOAT8_E4M3, "must be float8_e4m3 to match q");
+  expect(fp8_inputs, kV, FOVEATE_BFLOAT16, "must be float8_e4m3 to match k");
+  expect(fp8_inputs, kOut, FOVEATE_FLOAT8_E4M3, "must be bfloat16 with FP8 inputs");
+  expect(fp8_inputs, kQScale, FOVEATE_BFLOAT16, "q_scale has dtype bfloat16");
   expect(fp8, kV, FOVEATE_FLOAT32, "must be float8_e4m3 to match k");
   expect(cache, kK, FOVEATE_FLOAT16, "to match q, or float8_e4m3");
   expect(cache, kCacheSeqlens, FOVEATE_INT64, "has dtype int64, but it must be int32");
@@ -242,6 +263,7 @@ TEST(Features, ReachOnlyBackendsThatDeclareThem) {
   expect(rotary, "a KV cache, k_new, rotary embedding", {kCache, kAppend, kRotary});
   expect(paged, "a KV cache, page_table", {kCache, kPaging});
   expect(fp8, "a KV cache, an FP8 cache", {kCache, kFp8});
+  expect(fp8_inputs, "FP8 inputs", {kFp8Inputs});
   expect(latent, "a KV cache, a cache without v", {kCache, kValuesInKeys});
   expect(bias_gradient, "bias, dbias", {Feature::kBias, kBiasGradient});
   expect(weights, "weights", {Feature::kWeights});
