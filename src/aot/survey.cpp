@@ -104,7 +104,7 @@ class Probe {
   void add_inputs_and_results() {
     const auto [sequences, len_q, len_k, heads, kv_heads] = sizes_;
     const auto add_with_gradient = [&](Operand operand, Operand gradient, const Shape& shape) {
-      add(operand, dtype(), shape);
+      add(operand, is("fp8_inputs") && operand != kOut ? FOVEATE_FLOAT8_E4M3 : dtype(), shape);
       if (backward()) add(gradient, dtype(), shape);
     };
     add_with_gradient(kQ, kDq, rows(len_q, heads, "head_dim"));

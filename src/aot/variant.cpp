@@ -53,6 +53,7 @@ constexpr auto kKeys = std::to_array<Key>({
     {"bias_gradient", Kind::kFlag, "backward", has<kDbias>, "bias"},
     {"dropout", Kind::kFlag, "forward backward", [](P p) -> int { return p.dropped_steps != 0; }},
     {"weights", Kind::kFlag, "forward", has<kWeights>},
+    {"fp8_inputs", Kind::kFlag, "forward", [](P p) -> int { return p.fp8_inputs(); }},
     {"unusual_scale", Kind::kFlag, kAll, has_unusual_scale},
     {"paged", Kind::kFlag, "cache", has<kPageTable>},
     {"fp8", Kind::kFlag, "cache", [](P p) -> int { return p.fp8_cache(); }},

@@ -62,6 +62,12 @@ def test_format_1_keeps_its_meaning():
     }
 
 
+def test_fp8_inputs_are_a_variant_of_their_own(path):
+    path.write_text(f"{SMALLEST}fp8_inputs = [false, true]\n")
+    found = contents.survey(read(path, ["cpu"]), jobs=1).variants
+    assert sum("fp8_inputs=true" in text for _, text in found) == len(found) / 2 == 8
+
+
 def test_keys_that_are_left_out(variants):
     assert variants(SMALLEST) == {
         (
