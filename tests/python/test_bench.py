@@ -6,7 +6,7 @@ import pytest
 import torch
 from rich.console import Console
 
-from foveate._bench import clocks, decode, dynamic_mask, features, report, startup, training
+from foveate._bench import clocks, decode, dynamic_mask, features, fp8, report, startup, training
 from foveate._bench.race import REFERENCE, only_peers, race, race_backward
 from foveate._bench.results import OURS, Case, Row, Timings, run_case
 from foveate._bench.suites import SUITES
@@ -168,6 +168,7 @@ def test_gpu_suites_count_their_work():
     assert sum(title.startswith("dense.fwd") for title in cases) == 19
     assert cases["dense.fwd b32 s1024 h32/32 d64 full"].work == 2**38 / 1e12
     assert cases["dense.bwd b2 s8192 h32/8 d128 causal"].work == pytest.approx(2.5 * 2**40 / 1e12)
+    assert cases["fp8.fwd b2 s16384 h16/16 d128 causal"].work == 2**41 / 1e12
     assert "varlen.bwd short h32/8 d128 causal" in cases
     assert cases["decode ragged h32/8 d128 page16"].work == 0.679948288
     assert cases["decode b64 s4k h32/8 d128 page1"].work == 2**30 / 1e9
@@ -209,6 +210,17 @@ def test_small_decode_cases_agree_with_their_reference(device, changes):
     assert not result.failed, result.timings.notes
     assert ("fa2" in result.figures) == ("lengths" in changes)
     assert "fa2" not in result.timings.notes
+
+
+def test_a_small_fp8_case_reports_its_errors(tmp_path):
+    heads = training.Heads(query=2, kv=2, dim=64)
+    result = run_case(fp8.fp8_case(2, 300, heads, True, CPU, unit_clock))
+    assert result.timings.notes == {}
+    report.write_json(tmp_path / "out", {}, [result])
+    errors = json.loads((tmp_path / "out").read_text())["rows"][0]["errors"]
+    assert 0 < max(errors[OURS], errors["bf16"]) < 2**-7 < errors["rescaled"] < 2**-4
+    assert errors["rescaled"] < errors["rounded"]
+    assert any(f"error: rounded {errors['rounded']:.2%}," in line for line in rendered([result]))
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from foveate import flash_attn
 from foveate._bench.results import OURS
 
-NAMES = ("cudnn", "efficient", "fa2", "fa3", "flex", "sdpa")
+NAMES = ("bf16", "cudnn", "efficient", "fa2", "fa3", "flex", "sdpa")
 
 _FLEX_COMPILES = 64  # past PyTorch's limit on recompiling, FlexAttention would run uncompiled
 

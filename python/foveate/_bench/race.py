@@ -36,7 +36,13 @@ def only_peers(names: Collection[str] | None) -> Iterator[None]:
         _timed_peers.reset(token)
 
 
-def race(contenders: Mapping[str, Contender], clock: Clock, *, random: bool = False) -> Timings:
+def race(
+    contenders: Mapping[str, Contender],
+    clock: Clock,
+    *,
+    random: bool = False,
+    tolerance: float = _TOLERANCE,
+) -> Timings:
     """Gives each contender's median time.
 
     Results are compared with those of `REFERENCE`, or else of the first peer that runs. If they
@@ -64,7 +70,7 @@ def race(contenders: Mapping[str, Contender], clock: Clock, *, random: bool = Fa
     able = (name for name in judges if name != OURS and (name in ready or runs(name)))
     judge = next(able, None)
     judged = [name for name in ready if name != judge and (name == OURS or not random)]
-    return Timings(seconds, notes | _disagreements(contenders, judged, judge))
+    return Timings(seconds, notes | _disagreements(contenders, judged, judge, tolerance))
 
 
 def race_forward(forwards: Forwards, clock: Clock, *, random: bool = False) -> Timings:
@@ -99,7 +105,7 @@ def _is_timed(name: str) -> bool:
 
 
 def _disagreements(
-    contenders: Mapping[str, Contender], judged: Sequence[str], judge: str | None
+    contenders: Mapping[str, Contender], judged: Sequence[str], judge: str | None, tolerance: float
 ) -> dict[str, str]:
     if judge is None:
         return dict.fromkeys(judged, "no peer or reference ran, so the result is unchecked")
@@ -108,7 +114,7 @@ def _disagreements(
     return {
         name: f"the result differs from {whose}"
         for name in judged
-        if not _agree(_fresh_results(contenders[name]), expected)
+        if not _agree(_fresh_results(contenders[name]), expected, tolerance)
     }
 
 
@@ -129,9 +135,9 @@ def _fresh_results(call: Contender) -> tuple[Tensor, ...]:
     return results()
 
 
-def _agree(results: tuple[Tensor, ...], expected: tuple[Tensor, ...]) -> bool:
+def _agree(results: tuple[Tensor, ...], expected: tuple[Tensor, ...], tolerance: float) -> bool:
     if [x.numel() for x in results] != [x.numel() for x in expected]:
         return False
     pairs = zip(results, expected, strict=True)
     flat = ((got.flatten().float(), want.flatten().float()) for got, want in pairs)
-    return all((got - want).norm() <= _TOLERANCE * want.norm() for got, want in flat)
+    return all((got - want).norm() <= tolerance * want.norm() for got, want in flat)

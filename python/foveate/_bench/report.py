@@ -25,6 +25,8 @@ def print_tables(console: Console, rows: Sequence[Row]) -> None:
         console.print()
         console.print(_table(group, members))
         for row in members:
+            if errors := [f"{name} {error:.2%}" for name, error in row.timings.errors.items()]:
+                console.print(f"{row.case.name}: error: {', '.join(errors)}", soft_wrap=True)
             for name, note in row.timings.notes.items():
                 console.print(f"{row.case.name}: {name}: {note}", soft_wrap=True)
     if any(row.lead for row in rows):
@@ -45,6 +47,7 @@ def write_json(path: Path, machine: Mapping[str, object], rows: Sequence[Row]) -
                 "notes": row.timings.notes,
                 "lead": row.lead,
                 **({"limit": asdict(row.timings.limit)} if row.timings.limit else {}),
+                **({"errors": row.timings.errors} if row.timings.errors else {}),
             }
             for row in rows
         ],

@@ -25,6 +25,7 @@ class Timings:
     seconds: dict[str, float] = field(default_factory=dict)
     notes: dict[str, str] = field(default_factory=dict)
     limit: Limit | None = None
+    errors: dict[str, float] = field(default_factory=dict)  # relative, where a suite measures them
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from foveate._bench import cpu, decode, dynamic_mask, features, host, llama, startup, training
+from foveate._bench import cpu, decode, dynamic_mask, features, fp8, host, llama, startup, training
 from foveate._bench.results import Case
 
 Suite = Callable[[torch.device], list[Case]]
@@ -13,6 +13,7 @@ SUITES: dict[str, dict[str, Suite]] = {
     "cuda": {
         "dense": training.dense,
         "varlen": training.varlen,
+        "fp8": fp8.fp8,
         "decode": decode.decode,
         "bias": features.bias,
         "features": features.features,

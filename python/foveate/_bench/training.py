@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -48,14 +48,18 @@ class Heads:
 _GROUPED = Heads(query=32, kv=8, dim=128)
 
 
-def dense(device: torch.device) -> list[Case]:
-    cases = []
+def dense_shapes() -> Iterator[tuple[int, int, Heads, bool]]:
+    """Batch, length, heads and causality, at one count of tokens and one width of model."""
     for dim, causal, length in itertools.product(
         (64, 128, 256), (False, True), (1024, 4096, 16384)
     ):
         heads = Heads(_MODEL_WIDTH // dim, _MODEL_WIDTH // dim, dim)
-        cases += dense_cases(_TOKENS // length, length, heads, causal, device, gpu_clock)
-    return cases + dense_cases(2, 8192, _GROUPED, True, device, gpu_clock)
+        yield _TOKENS // length, length, heads, causal
+
+
+def dense(device: torch.device) -> list[Case]:
+    shapes = [*dense_shapes(), (2, 8192, _GROUPED, True)]
+    return [case for shape in shapes for case in dense_cases(*shape, device, gpu_clock)]
 
 
 def varlen(device: torch.device) -> list[Case]:
