@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,7 +31,7 @@ def fp8_case(
         random = heads.random_qkv((batch, length), device)
         stored, scales, (q, k, v) = zip(*(_quantized(x.detach()) for x in random), strict=True)
 
-        def named(suffix: str) -> dict[str, Tensor]:
+        def named(suffix: str) -> dict[str, Any]:
             return {f"{name}_{suffix}": scale for name, scale in zip("qkv", scales, strict=True)}
 
         calls = {"bf16": partial(foveate.attention, q, k, v, causal=causal)}
@@ -68,7 +69,8 @@ def _references(
     weights = scores.softmax(-1)
 
     def rounded(factor: Tensor | float) -> Tensor:
-        return ((weights * factor).to(FP8).double() / factor @ v).transpose(0, 1)
+        stored: Tensor = (weights * factor).to(FP8)
+        return (stored.double() / factor).matmul(v).transpose(0, 1)
 
     boost = _BOOST / weights.amax(-1, keepdim=True)
     return (weights @ v).transpose(0, 1), {"rounded": rounded(1), "rescaled": rounded(boost)}
