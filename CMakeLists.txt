@@ -24,6 +24,7 @@ add_subdirectory(src/core)
 add_subdirectory(src/cpu)
 add_subdirectory(src/gpu)
 add_subdirectory(src/gpu/hopper)
+add_subdirectory(src/gpu/portable)
 add_subdirectory(src/aot)
 
 # The library that programs link: all of the host code, exporting only the C API.

@@ -19,7 +19,7 @@ CXX_SOURCES = $(call sources,'*.c' '*.h' '*.cpp' '*.hpp' '*.cu' '*.cuh')
 install = $(IN_VENV) pip install --no-build-isolation --no-deps --force-reinstall . \
 	-Cbuild-dir=$(BUILD) -Ccmake.define.CMAKE_UNITY_BUILD=ON -Ccmake.define.FOVEATE_TESTS=$(1)
 
-.PHONY: run test test-install sanitize lint format test-gpu memcheck
+.PHONY: run test test-install sanitize lint format test-gpu test-portable memcheck
 .PHONY: venv build build-in-place googletest gpu
 .NOTPARALLEL:
 
@@ -80,12 +80,18 @@ googletest:
 
 # These use $(PYTHON) with the packages that it has, and no network.
 
-test-gpu memcheck: export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
-test-gpu memcheck: export FOVEATE_REQUIRE_GPU := 1
+test-gpu test-portable memcheck: export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
+test-gpu test-portable memcheck: export FOVEATE_REQUIRE_GPU := 1
 
 test-gpu: gpu build-in-place
 	ctest --preset dev --parallel $(JOBS) --no-tests=error
 	$(PYTHON) $(PYTEST) -m gpu $(ARGS)
+
+test-portable: export FOVEATE_PORTABLE := 1
+test-portable: gpu build-in-place
+	$(PYTHON) $(PYTEST) -m gpu $(ARGS)
+	FOVEATE_TARGET=compute_86 FOVEATE_SHARED_LIMIT=101376 $(PYTHON) $(PYTEST) -m gpu $(ARGS)
+	FOVEATE_TARGET=compute_75 FOVEATE_SHARED_LIMIT=65536 $(PYTHON) $(PYTEST) -m gpu $(ARGS)
 
 # PyTorch's allocator would hide a stray access inside one of its large blocks. API errors are left
 # out, as PyTorch provokes some on purpose and Foveate checks its own.

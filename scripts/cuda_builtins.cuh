@@ -46,3 +46,5 @@ float fmaf(float a, float b, float c);
 float fmaxf(float a, float b);
 float fminf(float a, float b);
 float logf(float x);
+float log2f(float x);
+float tanhf(float x);

@@ -49,7 +49,12 @@ typedef int32_t foveate_direction;
 enum { FOVEATE_FORWARD = 0, FOVEATE_BACKWARD = 1 };
 
 typedef int32_t foveate_backend;
-enum { FOVEATE_BACKEND_AUTO = 0, FOVEATE_BACKEND_CPU = 1, FOVEATE_BACKEND_HOPPER = 2 };
+enum {
+  FOVEATE_BACKEND_AUTO = 0,
+  FOVEATE_BACKEND_CPU = 1,
+  FOVEATE_BACKEND_HOPPER = 2,
+  FOVEATE_BACKEND_PORTABLE = 3
+};
 
 /* How tiles are handed to a GPU's blocks. The choice changes speed, never results. */
 typedef int32_t foveate_schedule;

@@ -13,7 +13,7 @@ from foveate._operands import Operands
 from foveate._options import Options
 
 # In the order of the C API's enumerations.
-_BACKENDS = ("auto", "cpu", "hopper")
+BACKENDS = ("auto", "cpu", "hopper", "portable")
 _SCHEDULES = ("auto", "single_tile", "static_persistent", "dynamic_persistent")
 # What attention_with_cache calls these operands of the C API.
 CACHE_ARGUMENTS = {"k": "k_cache", "v": "v_cache", "k_new": "k", "v_new": "v"}
@@ -43,7 +43,7 @@ def forced(
     global _forced
     previous = _forced
     summaries: list[str] = []
-    _forced = _Forced(_BACKENDS.index(backend), _SCHEDULES.index(schedule), poison, summaries)
+    _forced = _Forced(BACKENDS.index(backend), _SCHEDULES.index(schedule), poison, summaries)
     try:
         yield summaries
     finally:

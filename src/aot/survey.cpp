@@ -172,7 +172,7 @@ class Probe {
 std::vector<Sizes> surveyed_sizes() {
   std::vector<Sizes> all;
   for (const i64 sequences : {1, 3, 300}) {
-    for (const i64 len_q : {1, 16, 128, 192, 6144}) {
+    for (const i64 len_q : {1, 16, 48, 128, 192, 6144}) {
       for (const i64 len_k : {i64{128}, i64{192}, i64{49152}}) {
         all.push_back({sequences, len_q, len_k, 1, 1});
         all.push_back({sequences, len_q, len_k, 32, 4});
@@ -227,6 +227,9 @@ std::span<const Architecture> gpu_architectures() {
       {"sm_90a", {"sm_90a", 9, 0, 132, 227 * kKiB, 50 * kMiB}},
       {"sm_100", {"sm_100", 10, 0, 148, 227 * kKiB, 126 * kMiB}},
       {"sm_120", {"sm_120", 12, 0, 170, 99 * kKiB, 96 * kMiB}},
+      {"gfx90a", {"gfx90a", 0, 0, 104, 64 * kKiB, 8 * kMiB, "gfx90a"}},
+      {"gfx942", {"gfx942", 0, 0, 304, 64 * kKiB, 4 * kMiB, "gfx942"}},
+      {"gfx950", {"gfx950", 0, 0, 256, 160 * kKiB, 4 * kMiB, "gfx950"}},
   });
   return all;
 }

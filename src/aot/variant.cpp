@@ -140,6 +140,7 @@ Variant parse_variant(const std::string& text) {
 std::string architecture_of(Device device) {
   if (device.type == FOVEATE_DEVICE_CPU) return "cpu";
   const gpu::DeviceInfo& info = gpu::device_info(device.index);
+  if (!info.amd_target.empty()) return info.amd_target;
   return concat("sm_", info.major, info.minor, info.major == 9 ? "a" : "");
 }
 

@@ -48,4 +48,8 @@ namespace hopper {
 extern const Backend kBackend;
 }  // namespace hopper
 
+namespace portable {
+extern const Backend kBackend;
+}  // namespace portable
+
 }  // namespace foveate

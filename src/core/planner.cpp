@@ -34,7 +34,7 @@ std::optional<std::string> obstacle_to(const Backend& backend, const Problem& pr
 }  // namespace
 
 Backends built_backends() {
-  static constexpr std::array kBackends{&hopper::kBackend, &cpu::kBackend};
+  static constexpr std::array kBackends{&hopper::kBackend, &portable::kBackend, &cpu::kBackend};
   return kBackends;
 }
 

@@ -10,9 +10,10 @@
 #include "core/json.hpp"
 #include "core/planner.hpp"
 #include "core/validate.hpp"
+#include "gpu/clang.hpp"
 #include "gpu/device.hpp"
 #include "gpu/disk_cache.hpp"
-#include "gpu/driver.hpp"
+#include "gpu/hip.hpp"
 #include "gpu/nvrtc.hpp"
 
 namespace foveate {
@@ -26,7 +27,7 @@ std::string error_report(const Failure& failure) {
 Problem ordinary_problem(int device) {
   constexpr std::array<std::int64_t, 4> kShape{1, 128, 1, 64};
   foveate_tensor tensor;
-  init_tensor(&tensor, sizeof tensor, nullptr, FOVEATE_BFLOAT16, kShape.size(), kShape.data());
+  init_tensor(&tensor, sizeof tensor, nullptr, FOVEATE_FLOAT16, kShape.size(), kShape.data());
   foveate_problem problem;
   init_problem(&problem, sizeof problem);
   problem.device_type = FOVEATE_DEVICE_CUDA;
@@ -54,12 +55,22 @@ std::string device_report(int device) {
   } catch (const Failure& failure) {
     obstacles.push_back(json::string(failure.what()));
   }
-  return json::object({{"index", std::to_string(device)},
-                       {"name", json::string(info.name)},
-                       {"capability", json::string(concat(info.major, ".", info.minor))},
-                       {"multiprocessors", std::to_string(info.multiprocessors)},
-                       {"backends", json::array(backends)},
-                       {"obstacles", json::array(obstacles)}});
+  return json::object(
+      {{"index", std::to_string(device)},
+       {"name", json::string(info.name)},
+       {"capability", json::string(info.amd_target.empty() ? concat(info.major, ".", info.minor)
+                                                           : info.amd_target)},
+       {"multiprocessors", std::to_string(info.multiprocessors)},
+       {"backends", json::array(backends)},
+       {"obstacles", json::array(obstacles)}});
+}
+
+std::string clang_report() {
+  try {
+    return json::object({{"path", json::string(gpu::find_clang())}});
+  } catch (const Failure& failure) {
+    return error_report(failure);
+  }
 }
 
 struct DriverReport {
@@ -71,6 +82,12 @@ DriverReport driver_report() {
   try {
     std::vector<std::string> devices(gpu::device_count());
     for (int device = 0; std::string& report : devices) report = device_report(device++);
+    if (const gpu::Hip* hip = gpu::hip()) {
+      return {json::object({{"version", json::string(hip->version().text())},
+                            {"hip", json::string(hip->library.path())},
+                            {"clang", clang_report()}}),
+              devices};
+    }
     return {json::object({{"version", json::string(gpu::driver_version().text())}}), devices};
   } catch (const Failure& failure) {
     return {error_report(failure), {}};

@@ -23,11 +23,13 @@ add_dependencies(foveate_host foveate_embedded_headers)
 
 target_sources(foveate_host PRIVATE
   append.cpp
+  clang.cpp
   compiler.cpp
   device.cpp
   disk_cache.cpp
   driver.cpp
   dynamic_mask.cpp
+  hip.cpp
   index_check.cpp
   kernel.cpp
   kernel_cache.cpp
@@ -37,6 +39,7 @@ target_sources(foveate_host PRIVATE
   nvrtc_search.cpp
   sha256.cpp
   shared_library.cpp
+  target.cpp
   tensor_map.cpp
   variant.cpp
   ${embedded})

@@ -1,6 +1,7 @@
 #include "gpu/append.hpp"
 
 #include "core/append.hpp"
+#include "gpu/variant.hpp"
 #include "kernels/common/append_params.hpp"
 
 namespace foveate::gpu {
@@ -14,7 +15,9 @@ Append::Append(const Problem& problem, const DeviceInfo& device, WorkspaceLayout
       q_offset_(workspace.reserve(rotated_q_bytes(problem))) {}
 
 KernelRequest Append::request(const std::string& target) {
-  return {{"foveate_append", "#include \"kernels/common/append.cuh\"\n", target},
+  const Element element = problem_.dtype == FOVEATE_FLOAT32 ? Element::kFloat32 : Element::kFloat16;
+  return {{"foveate_append",
+           precision_preamble(element) + "#include \"kernels/common/append.cuh\"\n", target},
           AppendParams::kThreads,
           AppendParams::kSharedBytes,
           &kernel_};

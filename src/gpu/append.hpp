@@ -15,7 +15,7 @@ struct Appended {
   Layout q_layout;
 };
 
-// For a problem with a cache and 16-bit q. Without k_new it only audits the sequences.
+// For a problem with a cache. Without k_new it only audits the sequences.
 class Append {
  public:
   Append(const Problem& problem, const DeviceInfo& device, WorkspaceLayout& workspace);

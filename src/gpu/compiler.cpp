@@ -1,18 +1,36 @@
 #include "gpu/compiler.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "core/environment.hpp"
 #include "core/error.hpp"
+#include "gpu/clang.hpp"
 #include "gpu/embedded_headers.hpp"
 #include "gpu/nvrtc.hpp"
 #include "gpu/sha256.hpp"
+#include "gpu/target.hpp"
 
 namespace foveate::gpu {
 namespace {
 
+// A chip that is newer than the compiler gets the PTX of the last one before it, which its driver
+// translates.
+std::string architecture_for(const KernelSpec& spec) {
+  const int wanted = parse_target(spec.target).number;
+  constexpr int kKnownToAll = 90;
+  if (wanted <= kKnownToAll) return spec.target;
+  int count = 0;
+  nvrtc().target_count(&count);
+  std::vector<int> known(count);
+  nvrtc().get_targets(known.data());
+  int nearest = kKnownToAll;
+  for (const int number : known) nearest = number <= wanted ? std::max(nearest, number) : nearest;
+  return nearest == wanted ? spec.target : concat("compute_", nearest);
+}
+
 std::vector<std::string> options_for(const KernelSpec& spec, Version compiler) {
-  std::vector<std::string> options{"-std=c++20", "--gpu-architecture=" + spec.target,
+  std::vector<std::string> options{"-std=c++20", "--gpu-architecture=" + architecture_for(spec),
                                    "--device-as-default-execution-space", "--ptxas-options=-v"};
   // NVRTC's own cache starts the driver, and a hit in it has no report from ptxas.
   if (std::pair(compiler.major, compiler.minor) >= std::pair(12, 9)) {
@@ -49,6 +67,8 @@ class Program {
     std::vector<char> log = fetch(nvrtc_.log_size, nvrtc_.get_log);
     log.push_back('\0');
     check(result, log.data());
+    if (parse_target(architecture_for(spec_)).ptx)
+      return {fetch(nvrtc_.ptx_size, nvrtc_.get_ptx), log.data()};
     return {fetch(nvrtc_.image_size, nvrtc_.get_image), log.data()};
   }
 
@@ -76,9 +96,15 @@ class Program {
 
 }  // namespace
 
-Compiled compile(const KernelSpec& spec) { return Program(spec).compile(); }
+Compiled compile(const KernelSpec& spec) {
+  return parse_target(spec.target).amd ? compile_with_clang(spec) : Program(spec).compile();
+}
 
 std::string compilation_key(const KernelSpec& spec) {
+  if (parse_target(spec.target).amd) {
+    return sha256(concat(clang_identity(spec.target), '\0', embedded_headers_hash(), '\0',
+                         spec.entry, '\0', spec.source));
+  }
   const Nvrtc& compiler = nvrtc();
   // No part holds a NUL, so no two lists of parts join into the same text.
   return sha256(concat(compiler.version.text(), '\0', compiler.file_bytes, '\0',

@@ -1,4 +1,4 @@
-// Compiles kernels with NVRTC, which is loaded on first use. Needs no GPU.
+// Compiles kernels with NVRTC, which is loaded on first use, or with clang for AMD. Needs no GPU.
 #pragma once
 
 #include <compare>

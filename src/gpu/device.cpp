@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "core/error.hpp"
-#include "gpu/driver.hpp"
+#include "gpu/hip.hpp"
 #include "gpu/rehearsal.hpp"
 
 namespace foveate::gpu {
@@ -22,6 +22,7 @@ struct DeviceState {
 std::vector<DeviceState>& devices() {
   // Never destroyed: other threads may still be launching while the process exits.
   static auto* const states = [] {
+    if (hip() != nullptr) return new std::vector<DeviceState>(hip()->count_devices());
     int count = 0;
     driver().call(driver().device_count, &count);
     return new std::vector<DeviceState>(count);
@@ -44,6 +45,7 @@ cu::Device handle_of(int device) {
 }
 
 DeviceInfo query(int device) {
+  if (hip() != nullptr) return hip()->describe(device);
   const Driver& cuda = driver();
   const cu::Device handle = handle_of(device);
   const auto attribute = [&](int id) {
@@ -89,6 +91,15 @@ const DeviceInfo& device_info(int device) {
 DeviceScope::DeviceScope(int device) {
   // NOLINTNEXTLINE(bugprone-std-exception-baseclass): no handler of failures may catch it
   if (Rehearsal::current() != nullptr) throw Rehearsal::Ended{};
+  if (const Hip* amd = hip()) {
+    int current = 0;
+    amd->call(amd->get_device, &current);
+    if (current == device) return;
+    amd->call(amd->set_device, device);
+    amd_ = amd;
+    previous_device_ = current;
+    return;
+  }
   const Driver& cuda = driver();
   cu::Handle wanted = primary_context(device);
   cu::Handle current = nullptr;
@@ -101,6 +112,7 @@ DeviceScope::DeviceScope(int device) {
 DeviceScope::~DeviceScope() {
   cu::Handle popped = nullptr;
   if (pushed_) driver().pop_context(&popped);
+  if (amd_ != nullptr) amd_->set_device(previous_device_);
 }
 
 }  // namespace foveate::gpu

@@ -12,6 +12,8 @@
 
 namespace foveate::gpu {
 
+struct Hip;
+
 struct DeviceInfo {
   std::string name;
   int major = 0;
@@ -19,6 +21,7 @@ struct DeviceInfo {
   int multiprocessors = 0;
   int shared_bytes = 0;  // the most that one block can opt in to
   int l2_bytes = 0;
+  std::string amd_target{};  // such as "gfx942"; an AMD GPU has no major and minor
 };
 
 // Throws FOVEATE_UNAVAILABLE if there is no driver.
@@ -37,6 +40,8 @@ class DeviceScope {
 
  private:
   bool pushed_ = false;
+  const Hip* amd_ = nullptr;  // if it must restore an AMD device
+  int previous_device_ = 0;
 };
 
 // Stays loaded until the process ends, because a captured graph may refer to it.
@@ -44,6 +49,7 @@ struct Kernel {
   void* function = nullptr;
   int threads = 0;
   int shared_bytes = 0;
+  bool awaits_previous = true;  // otherwise it never starts under the end of another
 };
 
 // From memory, else from the disk cache, else compiled. Safe while a stream is capturing.
@@ -59,7 +65,7 @@ struct KernelRequest {
 // The same for several kernels. Those that aren't loaded yet are compiled in parallel.
 void load_kernels(int device, const std::vector<KernelRequest>& requests);
 
-// The target for a kernel that is launched apart from any back end.
+// The target for all but the Hopper kernels: the device's own, or FOVEATE_TARGET.
 std::string plain_target(const DeviceInfo& device);
 
 enum class Start : std::uint8_t {

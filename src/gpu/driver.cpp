@@ -1,6 +1,7 @@
 #include "gpu/driver.hpp"
 
 #include "core/error.hpp"
+#include "gpu/hip.hpp"
 
 namespace foveate::gpu {
 namespace {
@@ -69,10 +70,13 @@ Version driver_version() {
   return {code / 1000, code % 1000 / 10};
 }
 
-RelaxedCapture::RelaxedCapture() : driver_(driver()) {
-  driver_.call(driver_.exchange_capture_mode, &mode_);
+RelaxedCapture::RelaxedCapture() {
+  with_runtime([this](const auto& api) {
+    api.call(api.exchange_capture_mode, &mode_);
+    exchange_ = &api.exchange_capture_mode;
+  });
 }
 
-RelaxedCapture::~RelaxedCapture() { driver_.exchange_capture_mode(&mode_); }
+RelaxedCapture::~RelaxedCapture() { (*exchange_)(&mode_); }
 
 }  // namespace foveate::gpu

@@ -120,7 +120,7 @@ class RelaxedCapture {
   ~RelaxedCapture();
 
  private:
-  const Driver& driver_;
+  const Function<cu::Result(int*)>* exchange_ = nullptr;
   int mode_ = cu::kCaptureModeRelaxed;
 };
 

@@ -4,15 +4,25 @@
 #include "core/environment.hpp"
 #include "core/operands.hpp"
 #include "gpu/device.hpp"
-#include "gpu/driver.hpp"
+#include "gpu/hip.hpp"
 
 namespace foveate::gpu {
 namespace {
 
 bool capturing(void* stream) {
   int status = cu::kCaptureStatusNone;
-  driver().call(driver().capture_status, stream, &status);
+  with_runtime([&](const auto& api) { api.call(api.capture_status, stream, &status); });
   return status != cu::kCaptureStatusNone;
+}
+
+void copy_to_host(std::vector<int>& to, void* from, void* stream) {
+  const std::size_t bytes = to.size() * sizeof(int);
+  if (const Hip* amd = hip()) {
+    amd->call(amd->copy_to_host, to.data(), from, bytes, stream);
+  } else {
+    driver().call(driver().copy_to_host, to.data(), reinterpret_cast<cu::Address>(from), bytes,
+                  stream);
+  }
 }
 
 // From a tensor's first element to its last, so that a copy keeps the strides.
@@ -26,7 +36,6 @@ i64 span_of(const Layout& layout) {
 void check_index_data_if_asked(const Problem& problem, const Buffers& buffers) {
   if (!problem.ragged() || !switched_on("FOVEATE_CHECK") || capturing(buffers.stream)) return;
   const RelaxedCapture relaxed;  // another thread may be capturing
-  const Driver& cuda = driver();
   PerOperand<std::vector<int>> copies;
   Buffers on_host;
   for (const OperandSpec& spec : kOperandSpecs) {
@@ -35,10 +44,9 @@ void check_index_data_if_asked(const Problem& problem, const Buffers& buffers) {
     copy.resize(span_of(problem.layouts[spec.operand]));
     if (copy.empty()) continue;
     on_host.data[spec.operand] = copy.data();
-    const auto source = reinterpret_cast<cu::Address>(buffers.data[spec.operand]);
-    cuda.call(cuda.copy_to_host, copy.data(), source, copy.size() * sizeof(int), buffers.stream);
+    copy_to_host(copy, buffers.data[spec.operand], buffers.stream);
   }
-  cuda.call(cuda.synchronize, buffers.stream);
+  with_runtime([&](const auto& api) { api.call(api.synchronize, buffers.stream); });
   check_index_data(problem, on_host);
 }
 

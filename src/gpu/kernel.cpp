@@ -5,29 +5,35 @@
 #include "aot/edition.hpp"
 #include "core/error.hpp"
 #include "gpu/device.hpp"
-#include "gpu/driver.hpp"
+#include "gpu/hip.hpp"
 #include "gpu/kernel_cache.hpp"
 #include "gpu/once_map.hpp"
 #include "gpu/rehearsal.hpp"
+#include "gpu/target.hpp"
 
 namespace foveate::gpu {
 namespace {
 
 cu::Handle load_function(int device, const KernelSpec& spec, int shared_bytes) {
-  const Driver& cuda = driver();
   const DeviceScope scope(device);
   const std::vector<char>& image = kernel_image(spec);
 
   // Loading allocates device memory, which would end a capture in the default mode.
   const RelaxedCapture relaxed;
+  cu::Handle module = nullptr;
+  cu::Handle function = nullptr;
+  if (const Hip* amd = hip()) {
+    amd->call(amd->load_module, &module, image.data());
+    amd->call(amd->get_function, &function, module, spec.entry.c_str());
+    return function;
+  }
+  const Driver& cuda = driver();
   const auto check = [&](const char* step, cu::Result result) {
     if (result == cu::kSuccess) return;
     cuda.fail_in(concat(step, " of kernel ", spec.entry, " (", spec.target, ", ", shared_bytes,
                         " bytes of shared memory) on ", device_info(device).name),
                  result);
   };
-  cu::Handle module = nullptr;
-  cu::Handle function = nullptr;
   check("loading", cuda.load_module(&module, image.data()));
   check("lookup", cuda.get_function(&function, module, spec.entry.c_str()));
   check("set-up", cuda.set_function_attribute(function, cu::kMaxDynamicSharedBytes, shared_bytes));
@@ -54,7 +60,8 @@ Kernel load_kernel(int device, const KernelSpec& spec, int threads, int shared_b
     return {nullptr, threads, shared_bytes};
   }
   const auto load = [&] { return load_function(device, spec, shared_bytes); };
-  return {functions().get({device, shared_bytes, spec}, load), threads, shared_bytes};
+  return {functions().get({device, shared_bytes, spec}, load), threads, shared_bytes,
+          parse_target(spec.target).has_dependent_launch()};
 }
 
 void load_kernels(int device, const std::vector<KernelRequest>& requests) {
@@ -77,24 +84,22 @@ void load_kernels(int device, const std::vector<KernelRequest>& requests) {
   }
 }
 
-std::string plain_target(const DeviceInfo& device) {
-  if (device.major < 9) {
-    fail(FOVEATE_UNSUPPORTED, "the kernels need compute capability 9.0 or later, and ", device.name,
-         " has ", device.major, ".", device.minor);
-  }
-  return concat("sm_", device.major, device.minor);
-}
-
 void launch(const Kernel& kernel, unsigned blocks, const void* params, void* stream, Start start) {
-  if (blocks == 0) return;  // the driver calls an empty grid an error
+  if (blocks == 0) return;                     // the driver calls an empty grid an error
+  void* argument = const_cast<void*>(params);  // the driver only copies it
+  if (const Hip* amd = hip()) {
+    amd->call(amd->launch, kernel.function, blocks, 1, 1, kernel.threads, 1, 1, kernel.shared_bytes,
+              stream, &argument, nullptr);
+    return;
+  }
+  const bool overlaps = start == Start::kOverlapPrevious && kernel.awaits_previous;
   cu::LaunchAttribute overlap{cu::kProgrammaticStreamSerialization, {1}};
   const cu::LaunchConfig config{.grid = {blocks, 1, 1},
                                 .block = {static_cast<unsigned>(kernel.threads), 1, 1},
                                 .shared_bytes = static_cast<unsigned>(kernel.shared_bytes),
                                 .stream = stream,
                                 .attributes = &overlap,
-                                .attribute_count = start == Start::kOverlapPrevious ? 1U : 0U};
-  void* argument = const_cast<void*>(params);  // the driver only copies it
+                                .attribute_count = overlaps ? 1U : 0U};
   const Driver& cuda = driver();
   cuda.call(cuda.launch, &config, kernel.function, &argument, nullptr);
 }

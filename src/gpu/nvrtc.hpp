@@ -34,6 +34,10 @@ struct Nvrtc {
   Call<Program, char*> get_log{library, "nvrtcGetProgramLog"};
   Call<Program, std::size_t*> image_size{library, "nvrtcGetCUBINSize"};
   Call<Program, char*> get_image{library, "nvrtcGetCUBIN"};
+  Call<Program, std::size_t*> ptx_size{library, "nvrtcGetPTXSize"};
+  Call<Program, char*> get_ptx{library, "nvrtcGetPTX"};
+  Call<int*> target_count{library, "nvrtcGetNumSupportedArchs"};
+  Call<int*> get_targets{library, "nvrtcGetSupportedArchs"};
 };
 
 // Searches afresh for an NVRTC whose code a driver of this version runs; 0.0 is no driver. Throws

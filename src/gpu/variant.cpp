@@ -75,10 +75,13 @@ std::string spell(const kernels::Variant& variant) {
                 mask, fp8, lifetimes);
 }
 
+std::string precision_preamble(Element element) {
+  return element == Element::kFloat32 ? "#define FOVEATE_FLOAT32\n" : "";
+}
+
 std::string element_preamble(Element element) {
-  return "#include \"kernels/common/element.hpp\"\nnamespace foveate {\nconstexpr auto kElement "
-         "= " +
-         spell(element) + ";\n}\n";
+  return precision_preamble(element) + "#include \"kernels/common/element.hpp\"\n" +
+         "namespace foveate {\nconstexpr auto kElement = " + spell(element) + ";\n}\n";
 }
 
 }  // namespace foveate::gpu

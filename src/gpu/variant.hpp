@@ -30,7 +30,9 @@ std::string braced(const Fields&... fields) {
   return text + "}";
 }
 
-// Defines kElement, for a small kernel that needs nothing else.
+// Comes before every header: for fp32 inputs, defines FOVEATE_FLOAT32.
+std::string precision_preamble(Element element);
+// Also defines kElement, for a small kernel that needs nothing else.
 std::string element_preamble(Element element);
 
 }  // namespace foveate::gpu

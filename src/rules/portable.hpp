@@ -2,7 +2,7 @@
 // run-time compilation doesn't have.
 #pragma once
 
-#if defined(__CUDACC__) || defined(__CUDA__)
+#if defined(__CUDACC__) || defined(__CUDA__) || defined(__HIP__)
 #define FOVEATE_SHARED __host__ __device__ __forceinline__
 // Unrolling a loop of a few turns only costs registers.
 #define FOVEATE_SHORT_LOOP _Pragma("unroll 1")

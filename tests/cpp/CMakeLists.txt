@@ -9,12 +9,15 @@ find_path(FOVEATE_CUDA_INCLUDE cuda.h PATHS ${cuda_roots} PATH_SUFFIXES include)
 find_path(FOVEATE_NVRTC_INCLUDE nvrtc.h PATHS ${cuda_roots} PATH_SUFFIXES include)
 find_path(FOVEATE_NVRTC_FOLDER NAMES libnvrtc.so.13 libnvrtc.so.12
   PATHS ${cuda_roots} PATH_SUFFIXES lib64 lib)
+# HIP's come with ROCm, and with the Triton that PyTorch installs.
+find_path(FOVEATE_HIP_INCLUDE hip/hip_runtime_api.h
+  PATHS /opt/rocm ${Python_SITELIB}/triton/backends/amd PATH_SUFFIXES include)
 
 add_compile_options(-Og)  # compiling takes longer than running
 add_library(foveate_test_options INTERFACE)
 target_include_directories(foveate_test_options INTERFACE .)
 target_compile_options(foveate_test_options INTERFACE -Wall -Wextra)
-foreach(folder IN ITEMS ${FOVEATE_CUDA_INCLUDE} ${FOVEATE_NVRTC_INCLUDE})
+foreach(folder IN ITEMS ${FOVEATE_CUDA_INCLUDE} ${FOVEATE_NVRTC_INCLUDE} ${FOVEATE_HIP_INCLUDE})
   if(folder)
     target_include_directories(foveate_test_options SYSTEM INTERFACE ${folder})
   endif()

@@ -6,6 +6,7 @@ add_library(hopper_emulator SHARED
   runtime/driver.cpp
   runtime/fiber.cpp
   runtime/grid.cpp
+  runtime/hip.cpp
   runtime/mma.cpp
   runtime/nvrtc.cpp
   runtime/wgmma.cpp)

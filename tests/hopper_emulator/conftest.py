@@ -44,7 +44,13 @@ QUICK = {
     "test_merged_parts_equal_attention_over_all_keys",
     "test_page_sizes",
     "test_pages_behind_a_window_may_be_gone",
+    "test_portable_kernels_with_a_cache[mixed]",
+    "test_portable_kernels_with_a_dynamic_mask",
+    "test_portable_kernels_with_every_rule",
+    "test_portable_kernels_without_asynchronous_copies",
     "test_ragged_batches",
+    "test_what_a_chip_lacks_is_named",
+    "test_what_hopper_lacks_goes_to_the_portable_kernels[float32]",
     "test_rotary_positions",
     "test_rows_without_keys",
     "test_rules_that_skip_whole_tiles",
@@ -90,11 +96,13 @@ def _is_among(item, names):
 
 
 def _suits_the_emulator(item):
+    from harness import GPU_BACKEND
+
     return (
         "backend" in item.fixturenames
         and not any(item.get_closest_marker(name) for name in ("cpu_only", "large"))
         and not _is_among(item, TOO_SLOW | NEED_CUDA_MEMORY)
-        and str(_parameters(item).get("dtype")) != "torch.float32"
+        and (GPU_BACKEND == "portable" or str(_parameters(item).get("dtype")) != "torch.float32")
     )
 
 
@@ -109,13 +117,14 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture
 def backend(request, monkeypatch):
     from foveate import _launch
+    from harness import GPU_BACKEND
 
     # Each test gets another order of warps, and the same one every time.
     if "FOVEATE_EMULATOR_SEED" not in os.environ:
         monkeypatch.setenv(
             "FOVEATE_EMULATOR_SEED", str(zlib.crc32(request.node.name.encode()) >> 1)
         )
-    with _launch.forced(backend="hopper", poison=math.nan):
+    with _launch.forced(backend=GPU_BACKEND, poison=math.nan):
         yield "cpu:0"  # the CPU to PyTorch, but not to tests that compare it with "cpu"
 
 

@@ -30,6 +30,7 @@ def _cache_folder(file):
     """Foveate's own key covers the kernels' sources; this one covers what the emulator adds."""
     inputs = [file, *sorted(path for path in (HERE / "device").rglob("*") if path.is_file())]
     digest = hashlib.sha256(b"\0".join(path.read_bytes() for path in inputs))
+    digest.update(os.environ.get("FOVEATE_EMULATOR_SANITIZE", "").encode())
     return file.parent / f"kernels-{digest.hexdigest()[:16]}"
 
 
@@ -39,6 +40,10 @@ def _load_stand_ins():
     if ctypes.CDLL(DRIVER)._handle != library._handle:
         raise ImportError("the real driver is already loaded; import the emulator before PyTorch")
     os.environ["FOVEATE_NVRTC"] = str(file)
+    if os.environ.get("FOVEATE_EMULATOR_AMD"):
+        os.environ["FOVEATE_HIP"] = str(file)
+        os.environ["FOVEATE_CLANG"] = str(HERE / "clang.py")
+        os.environ["FOVEATE_PORTABLE"] = "1"
     os.environ["FOVEATE_CACHE_DIR"] = str(_cache_folder(file))
     return library
 

@@ -16,6 +16,7 @@ from test_layouts import *
 from test_long_keys import *
 from test_masks import *
 from test_merge import *
+from test_portable import *
 from test_repeatability import *
 from test_rules import *
 from test_sanitizer import *

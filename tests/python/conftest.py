@@ -18,15 +18,17 @@ import pytest
 import torch
 
 from foveate import _launch, _native
+from harness import GPU_BACKEND, skipping_other_chips_tests
 
 INSTRUCTION_SETS = ("generic", "avx2", "avx512", "avx512_bf16", "amx")
-HOPPER = pytest.param("hopper", marks=pytest.mark.gpu)
+GPU = pytest.param(GPU_BACKEND, marks=pytest.mark.gpu)
 GPU_TIMEOUT_SECONDS = 45
 
 
 def pytest_configure(config):
     for marker in (
-        "gpu: needs a Hopper GPU; skips without one, or fails if FOVEATE_REQUIRE_GPU=1",
+        "gpu: needs a Hopper GPU, or any with FOVEATE_PORTABLE=1; "
+        "skips without one, or fails if FOVEATE_REQUIRE_GPU=1",
         "cpu_only: left out on a GPU, where it would compile kernels for little gain",
         "large: takes several GB of memory or address space",
         "sanitizer: a small subset that covers each GPU kernel, for compute-sanitizer",
@@ -50,8 +52,9 @@ def pytest_collection_modifyitems(config, items):
     kept = []
     for item in items:
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        if any(parameters.get(name) == "hopper" for name in ("backend", "device", "gpu")):
-            if parameters.get("dtype") is torch.float32 or item.get_closest_marker("cpu_only"):
+        if any(parameters.get(name) == GPU_BACKEND for name in ("backend", "device", "gpu")):
+            refused = GPU_BACKEND == "hopper" and parameters.get("dtype") is torch.float32
+            if refused or item.get_closest_marker("cpu_only"):
                 continue
             # A faulty kernel hangs inside the driver, where only a second thread can end the test.
             seconds = config.getoption("timeout") or GPU_TIMEOUT_SECONDS
@@ -63,11 +66,19 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") is None:
         return
-    if torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0):
+    if torch.cuda.is_available() and (
+        GPU_BACKEND == "portable" or torch.cuda.get_device_capability() == (9, 0)
+    ):
         return
     if os.environ.get("FOVEATE_REQUIRE_GPU") == "1":
         pytest.fail("FOVEATE_REQUIRE_GPU=1, but PyTorch sees no Hopper GPU", pytrace=False)
     pytest.skip("needs a Hopper GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    with skipping_other_chips_tests():
+        return (yield)
 
 
 @contextlib.contextmanager
@@ -96,17 +107,17 @@ def _use_backend(request):
             torch.cuda.empty_cache()  # workers share the GPU
 
 
-@pytest.fixture(params=["cpu", *(f"cpu-{name}" for name in INSTRUCTION_SETS), HOPPER])
+@pytest.fixture(params=["cpu", *(f"cpu-{name}" for name in INSTRUCTION_SETS), GPU])
 def backend(request):
     yield from _use_backend(request)
 
 
-@pytest.fixture(params=["cpu", HOPPER])
+@pytest.fixture(params=["cpu", GPU])
 def device(request):
     yield from _use_backend(request)
 
 
-@pytest.fixture(params=[HOPPER])
+@pytest.fixture(params=[GPU])
 def gpu(request):
     yield from _use_backend(request)
 

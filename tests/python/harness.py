@@ -3,14 +3,18 @@
 import contextlib
 import dataclasses
 import math
+import os
 from unittest import mock
 
+import pytest
 import torch
 
 import foveate
 import oracle
 from foveate import _operands
 
+# The family of kernels that the suite tests on a GPU.
+GPU_BACKEND = "portable" if os.environ.get("FOVEATE_PORTABLE") == "1" else "hopper"
 # How many times plain PyTorch's error each result may have, beyond one unit of rounding.
 ERROR_FACTORS = {
     "out": 2,
@@ -46,6 +50,17 @@ def run(case, inputs, **options):
     results = {"out": out.detach(), "lse": lse.detach()}
     results |= {f"d{name}": x for name, x in zip(leaves, gradients, strict=True)}
     return results | ({"weights": weights[0]} if case.weights else {})
+
+
+@contextlib.contextmanager
+def skipping_other_chips_tests():
+    """With the portable kernels forced: those that force Hopper's, or use bf16 on sm_75."""
+    try:
+        yield
+    except NotImplementedError as error:
+        if str(error).endswith(("hopper: FOVEATE_PORTABLE is set", "use float16 or float32")):
+            pytest.skip(str(error))
+        raise
 
 
 def fixed_dropout_state(state):

@@ -202,11 +202,10 @@ def test_a_tensor_left_on_the_cpu_is_named(gpu, name):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"dtype": torch.float32}, "float32|fp32"),
         ({"dim": 584}, "576|584"),
         ({"dim_v": 520}, "512|520"),
     ],
-    ids=["float32", "dim", "dim_v"],
+    ids=["dim", "dim_v"],
 )
 def test_what_no_gpu_back_end_serves_is_named(gpu, changes, message):
     with pytest.raises(NotImplementedError, match=message):
@@ -214,8 +213,8 @@ def test_what_no_gpu_back_end_serves_is_named(gpu, changes, message):
 
 
 def test_a_backward_pass_that_no_gpu_back_end_serves_is_named(gpu):
-    out = call(DENSE.but(dim=512), gpu, {"q": learned("q")})
-    with pytest.raises(NotImplementedError, match=r"256|512"):
+    out = call(DENSE.but(dim=520), gpu, {"q": learned("q")})
+    with pytest.raises(NotImplementedError, match="520"):
         out.sum().backward()
 
 

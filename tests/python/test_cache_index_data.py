@@ -6,7 +6,7 @@ import torch
 from cache_oracle import assert_appended, assert_right, check_call, expect_of
 from caches import decode, mixed
 from foveate import _launch
-from harness import assert_all
+from harness import GPU_BACKEND, assert_all
 from planes import Plane
 
 INT32_MAX = 2**31 - 1
@@ -91,7 +91,7 @@ def with_bad_offset(position, value, device):
 
 def run_over_finite_poison(call):
     """With NaN for poison, a result that was never written would pass for one marked NaN."""
-    with _launch.forced(backend="hopper", poison=7.0):
+    with _launch.forced(backend=GPU_BACKEND, poison=7.0):
         return call.run()
 
 

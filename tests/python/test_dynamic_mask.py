@@ -9,7 +9,7 @@ import torch
 import foveate
 from cases import DTYPES, dense, random_case
 from foveate import _launch
-from harness import assert_all, assert_same_bits, expect
+from harness import GPU_BACKEND, assert_all, assert_same_bits, expect
 from top_keys import PATTERNS, Selection, assert_selects_exactly, make_scores
 
 CAUSAL = dense(2, 300, 300, causal=True, dtype=torch.float16)
@@ -133,7 +133,7 @@ def test_dynamic_mask_with_bad_index_data(device, name, value, spoiled_q, spoile
         with pytest.raises(ValueError, match=rf"{name}\[3\] is {value}"):
             foveate.dynamic_mask_attention(q, k, v, scores.mT, keep=33, **inputs.indices)
         return
-    with _launch.forced(backend="hopper", poison=7.0):  # so that NaN shows a write
+    with _launch.forced(backend=GPU_BACKEND, poison=7.0):  # so that NaN shows a write
         out = foveate.dynamic_mask_attention(q, k, v, scores.mT, keep=33, **inputs.indices)
         results = (out, *torch.autograd.grad(out, leaves, inputs.dout))
     for result, rows in zip(results, [spoiled_q] * 2 + [spoiled_k] * 3, strict=True):

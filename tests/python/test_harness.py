@@ -8,7 +8,7 @@ import torch
 import oracle
 from cases import dense, packed
 from foveate import _launch, _native
-from harness import expect, run, unit_of_rounding
+from harness import GPU_BACKEND, expect, run, unit_of_rounding
 
 
 def test_the_oracle_agrees_with_sdpa():
@@ -80,7 +80,7 @@ def test_a_back_end_that_writes_nothing_leaves_poison(monkeypatch):
 
     monkeypatch.setattr(_native, "run", idle)
     case = dense(1, 3, 3)
-    with _launch.forced("hopper", "dynamic_persistent", poison=math.nan) as summaries:
+    with _launch.forced(GPU_BACKEND, "dynamic_persistent", poison=math.nan) as summaries:
         results = run(case, case.inputs())
     assert summaries == ["2 3", "2 3"]
     assert all(result.isnan().all() for result in results.values())

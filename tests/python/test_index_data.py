@@ -4,7 +4,7 @@ import pytest
 
 from cases import dense, packed
 from foveate import _launch
-from harness import assert_all, check, expect, run
+from harness import GPU_BACKEND, assert_all, check, expect, run
 
 PACKED = packed((140, 70, 30), (200, 50, 131), used_q=(140, 60, 30), used_k=(150, 50, 131))
 DENSE = dense(3, 140, 200, used_q=(140, 60, 30), used_k=(150, 50, 131))
@@ -36,7 +36,7 @@ def spoiled(case, device, name, position, value):
 
 def run_over_finite_poison(case, inputs, schedule):
     """With NaN for poison, a result that was never written would pass for one marked NaN."""
-    with _launch.forced(backend="hopper", schedule=schedule, poison=7.0):
+    with _launch.forced(backend=GPU_BACKEND, schedule=schedule, poison=7.0):
         return run(case, inputs)
 
 

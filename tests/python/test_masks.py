@@ -9,7 +9,7 @@ import torch
 import foveate
 from cases import Inputs, dense, packed, untouched
 from foveate import _launch
-from harness import assert_all, assert_same_bits, check, expect, run
+from harness import GPU_BACKEND, assert_all, assert_same_bits, check, expect, run
 from planes import Plane
 
 # The LSE's gradient keeps that of a bias from being 0 when it is the same for all of a row's keys.
@@ -55,7 +55,7 @@ def test_empty_and_full_tiles(backend, kind, dim, hides):
 @pytest.mark.parametrize("schedule", ["single_tile", "static_persistent", "dynamic_persistent"])
 def test_empty_tiles_under_each_schedule(gpu, schedule):
     case = dense(3, 530, 530, heads=6, mask=Plane("bgqk", "blocks"), window=(300, 300))
-    with _launch.forced(backend="hopper", schedule=schedule, poison=math.nan):
+    with _launch.forced(backend=GPU_BACKEND, schedule=schedule, poison=math.nan):
         check(case, gpu)
 
 
@@ -148,7 +148,7 @@ def test_an_error_names_a_plane_that_is_too_short(checking):
 
 def test_a_sequence_too_long_for_its_plane_gives_nan(gpu):
     for _, case, inputs in short_rules(gpu):
-        with _launch.forced(backend="hopper", poison=7.0):
+        with _launch.forced(backend=GPU_BACKEND, poison=7.0):
             out = run(case, inputs)["out"]
         assert_all(out[3:139].isnan(), "NaN in that sequence")
         assert_all(out[139:].isfinite(), "none in the next")

@@ -7,7 +7,7 @@ import pytest
 
 from cases import dense, packed
 from foveate import _launch
-from harness import assert_same_bits, expect, run
+from harness import GPU_BACKEND, assert_same_bits, expect, run
 
 SCHEDULES = ("single_tile", "static_persistent", "dynamic_persistent")
 
@@ -29,7 +29,7 @@ BUSY_CASES = {
 
 
 def run_with(schedule, case, inputs, **options):
-    with _launch.forced(backend="hopper", schedule=schedule, poison=math.nan) as summaries:
+    with _launch.forced(backend=GPU_BACKEND, schedule=schedule, poison=math.nan) as summaries:
         return run(case, inputs, **options), summaries
 
 

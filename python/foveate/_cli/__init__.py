@@ -3,10 +3,17 @@
 import argparse
 from collections.abc import Sequence
 
-from foveate._cli import bench, build, cache, info, record
+from foveate._cli import bench, build, cache, info, record, selftest
 from foveate._cli.errors import UsageError
 
-_COMMANDS = {"info": info, "bench": bench, "build": build, "record": record, "cache": cache}
+_COMMANDS = {
+    "info": info,
+    "selftest": selftest,
+    "bench": bench,
+    "build": build,
+    "record": record,
+    "cache": cache,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

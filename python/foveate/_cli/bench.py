@@ -16,6 +16,7 @@ from foveate import _native
 from foveate._bench import peers, race, report
 from foveate._bench.results import Case, Row, run_case
 from foveate._bench.suites import SUITES
+from foveate._cli import devices
 from foveate._cli.errors import UsageError
 
 SUMMARY = "time Foveate beside other attention implementations"
@@ -26,7 +27,7 @@ _INTERRUPTED = 130  # as shells report an end by SIGINT
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     choices = "; ".join(f"on {kind}: {', '.join(suites)}" for kind, suites in SUITES.items())
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{choices} (default: all)")
-    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: cuda if there is a GPU)")
+    devices.add_option(parser)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     parser.add_argument(
         "--filter", default="", metavar="TEXT", help="only rows whose name holds each word of TEXT"
@@ -39,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    device = _choose_device(arguments.device)
+    device = devices.choose(arguments.device)
     cases = _choose_cases(arguments.suites, arguments.filter, device)
     timed_peers = _choose_peers(arguments.peers)
     destination = arguments.json and _check_destination(arguments.json)
@@ -77,19 +78,6 @@ def run(arguments: argparse.Namespace) -> int:
 def _plain_console(*, stderr: bool = False) -> Console:
     """Prints text as it is: paths and error messages may hold what looks like rich's markup."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
-
-
-def _choose_device(name: str | None) -> torch.device:
-    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
-    if name == "cpu":
-        return torch.device("cpu")
-    kind, colon, index = name.partition(":")
-    if kind != "cuda" or (colon and not index.isdecimal()):
-        raise UsageError(f"--device is {name!r}; expected cpu, cuda or cuda:N")
-    count = torch.cuda.device_count()
-    if int(index or 0) >= count:
-        raise UsageError(f"--device is {name!r}, but PyTorch sees {count} GPUs; see `foveate info`")
-    return torch.device("cuda", int(index or 0))
 
 
 def _choose_cases(names: Sequence[str], text: str, device: torch.device) -> list[Case]:

@@ -19,10 +19,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")
 
 
-def run(arguments: argparse.Namespace) -> int:
+def full_report() -> Report:
     report: Report = json.loads(_native.system_report())
     report["torch"] = {"version": str(torch.__version__), "cuda": torch.version.cuda}
+    if torch.version.hip:
+        report["torch"]["hip"] = torch.version.hip
     report["advice"] = list(advice(report))
+    return report
+
+
+def run(arguments: argparse.Namespace) -> int:
+    report = full_report()
     if arguments.json:
         print(json.dumps(report, indent=2))
         return 0
@@ -36,13 +43,18 @@ def run(arguments: argparse.Namespace) -> int:
 
 def facts(report: Report) -> Iterator[tuple[str, str]]:
     cpu, driver, nvrtc, cache = (report[part] for part in ("cpu", "driver", "nvrtc", "cache"))
-    cuda = report["torch"]["cuda"]
+    cuda, hip = report["torch"]["cuda"], report["torch"].get("hip")
+    built = f"for ROCm {hip}" if hip else f"for CUDA {cuda}" if cuda else "no CUDA"
     yield "Foveate", report["version"]
-    yield "PyTorch", f"{report['torch']['version']}, {f'for CUDA {cuda}' if cuda else 'no CUDA'}"
+    yield "PyTorch", f"{report['torch']['version']}, {built}"
     yield "Back ends", ", ".join(report["backends"])
     yield "CPU", f"{cpu['instruction_set']}, {cpu['threads']} threads"
-    yield "Driver", driver.get("error") or f"CUDA {driver['version']}"
-    yield "NVRTC", nvrtc.get("error") or f"{nvrtc['version']}, {nvrtc['path']}"
+    if "hip" in driver:
+        yield "Driver", f"HIP {driver['version']}, {driver['hip']}"
+        yield "Clang", driver["clang"].get("error") or driver["clang"]["path"]
+    else:
+        yield "Driver", driver.get("error") or f"CUDA {driver['version']}"
+        yield "NVRTC", nvrtc.get("error") or f"{nvrtc['version']}, {nvrtc['path']}"
     for device in report["devices"]:
         size = f"{device['multiprocessors']} multiprocessors"
         yield (
@@ -57,6 +69,7 @@ def facts(report: Report) -> Iterator[tuple[str, str]]:
 
 
 def advice(report: Report) -> Iterator[str]:
+    amd = "hip" in report["driver"]
     if not report["devices"]:
         # All else that can be missing matters only to a GPU.
         if "error" in report["driver"]:
@@ -65,12 +78,17 @@ def advice(report: Report) -> Iterator[str]:
                 "must list the GPU, and CUDA_VISIBLE_DEVICES must not hide it."
             )
         else:
-            yield "Foveate will run on the CPU: the driver shows no GPU. See CUDA_VISIBLE_DEVICES."
+            setting = f"{'HIP' if amd else 'CUDA'}_VISIBLE_DEVICES"
+            yield f"Foveate will run on the CPU: the driver shows no GPU. See {setting}."
         return
 
-    if not report["torch"]["cuda"]:
+    if amd and "hip" not in report["torch"]:
+        yield "This PyTorch was built without ROCm. Install a ROCm build."
+    elif not amd and not report["torch"]["cuda"]:
         yield "This PyTorch was built without CUDA. Install a CUDA build, which also brings NVRTC."
-    if "error" in report["nvrtc"]:
+    if amd and "error" in report["driver"]["clang"]:
+        yield f"{report['driver']['clang']['error']}."
+    elif not amd and "error" in report["nvrtc"]:
         yield (
             "GPU kernels need NVRTC 12 or 13. Run `pip install nvidia-cuda-nvrtc` (for CUDA 12: "
             "nvidia-cuda-nvrtc-cu12), or set FOVEATE_NVRTC to the path of libnvrtc.so."

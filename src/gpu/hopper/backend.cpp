@@ -1,6 +1,7 @@
 // What the Hopper back end serves.
 #include "core/backend.hpp"
 
+#include "core/environment.hpp"
 #include "core/error.hpp"
 #include "gpu/dynamic_mask.hpp"
 #include "gpu/hopper/operands.hpp"
@@ -12,10 +13,12 @@ namespace {
 
 std::optional<std::string> obstacle(const Problem& problem) {
   const gpu::DeviceInfo& device = gpu::device_info(problem.device_index);
+  if (!device.amd_target.empty()) return concat("it needs an NVIDIA GPU, not ", device.name);
   if (device.major != 9 || device.minor != 0) {
     return concat("it needs compute capability 9.0 (H100, H200), and ", device.name, " has ",
                   device.major, ".", device.minor);
   }
+  if (switched_on("FOVEATE_PORTABLE")) return "FOVEATE_PORTABLE is set";
   if (problem.dtype == FOVEATE_FLOAT32) return "it takes float16 and bfloat16, and q is float32";
   const bool forward = problem.direction == FOVEATE_FORWARD;
   const int most_head_dim = forward ? kMostForwardHeadDim : kMostDim;

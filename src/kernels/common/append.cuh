@@ -114,6 +114,11 @@ class Appender {
   FOVEATE_DEVICE void move_unit(const rules::Transfer& transfer, const rules::Move& move,
                                 int unit) const {
     const rules::Pair<Run> runs = runs_of(transfer, unit);
+    if constexpr (kFloat32Inputs) {
+      return move_floats(transfer, move, unit, runs,
+                         load_floats(transfer.from, move.from, runs.first),
+                         load_floats(transfer.from, move.from, runs.second));
+    }
     const ptx::Words first = load_bits(transfer.from, move.from, runs.first);
     const ptx::Words second = load_bits(transfer.from, move.from, runs.second);
     const bool turns = unit < AppendParams::turned_units(transfer);
@@ -122,8 +127,14 @@ class Appender {
       store_bits(transfer.to, move.to, runs.second, second);
       return;
     }
-    Floats low = widen(transfer.from.format, first);
-    Floats high = widen(transfer.from.format, second);
+    move_floats(transfer, move, unit, runs, widen(transfer.from.format, first),
+                widen(transfer.from.format, second));
+  }
+
+  FOVEATE_DEVICE void move_floats(const rules::Transfer& transfer, const rules::Move& move,
+                                  int unit, const rules::Pair<Run>& runs, Floats low,
+                                  Floats high) const {
+    const bool turns = unit < AppendParams::turned_units(transfer);
     if (turns) turn(move, run_before(unit * kRun, transfer.pairs), low, high);
     if (transfer.scales.given()) {
       FOVEATE_UNROLL

@@ -5,4 +5,11 @@ namespace foveate {
 
 enum class Element : int { kFloat16, kBFloat16, kFloat32 };
 
+// Whether the kernel being compiled is for fp32 inputs, which approximate functions would spoil.
+#ifdef FOVEATE_FLOAT32
+constexpr bool kFloat32Inputs = true;
+#else
+constexpr bool kFloat32Inputs = false;
+#endif
+
 }  // namespace foveate

@@ -43,7 +43,11 @@ struct Merged {
     FOVEATE_UNROLL
     for (int i = 0; i < 4; ++i) {
       if (column + i >= dim) continue;
-      out[column + i] = static_cast<u16>(finish.word<kElement>(columns.value[i], 0));
+      if constexpr (kElement == Element::kFloat32) {
+        reinterpret_cast<float*>(out)[column + i] = finish.scaled(columns.value[i]);
+      } else {
+        out[column + i] = static_cast<u16>(finish.word<kElement>(columns.value[i], 0));
+      }
     }
   }
 };

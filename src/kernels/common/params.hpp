@@ -17,7 +17,7 @@ struct PrepareParams {
 };
 
 struct Results {
-  Strided<u16> out;
+  Strided<u16> out;    // an fp32 element passes as two
   Strided<float> lse;  // may be null
   rules::Plane sinks;
 };

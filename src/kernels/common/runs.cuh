@@ -86,12 +86,13 @@ FOVEATE_DEVICE Floats widen(rules::Format format, const ptx::Words& bits) {
   return wide;
 }
 
+struct alignas(16) Wide {
+  u32 word[8];
+};
+
 // Of fp32 or a 16-bit format.
 FOVEATE_DEVICE Floats load_floats(const rules::View& view, const char* row, Run run) {
   if (view.format != rules::Format::kFloat32) return widen(view.format, load_bits(view, row, run));
-  struct alignas(16) Wide {
-    u32 word[8];
-  };
   const Wide bits = load_run<u32, Wide>(view, row, run);
   Floats wide;
   FOVEATE_UNROLL
@@ -99,7 +100,7 @@ FOVEATE_DEVICE Floats load_floats(const rules::View& view, const char* row, Run 
   return wide;
 }
 
-// To FP8 or a 16-bit format.
+// To FP8 or the inputs' format.
 FOVEATE_DEVICE void store_floats(const rules::View& view, char* row, Run run, const Floats& wide) {
   const float (&x)[8] = wide.x;
   if (view.format == rules::Format::kE4m3) {
@@ -110,6 +111,12 @@ FOVEATE_DEVICE void store_floats(const rules::View& view, char* row, Run run, co
                        ptx::pack_e4m3(x[4], x[5]) | ptx::pack_e4m3(x[6], x[7]) << 16U}};
     store_run<unsigned char>(view, row, run, bits);
     return;
+  }
+  if constexpr (kFloat32Inputs) {
+    Wide whole;
+    FOVEATE_UNROLL
+    for (int i = 0; i < 8; ++i) whole.word[i] = __float_as_uint(x[i]);
+    return store_run<u32>(view, row, run, whole);
   }
   ptx::Words bits;
   FOVEATE_UNROLL

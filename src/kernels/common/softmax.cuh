@@ -2,7 +2,6 @@
 #pragma once
 
 #include "kernels/common/fragment.cuh"
-#include "kernels/ptx/wgmma.cuh"
 #include "rules/blend.hpp"
 #include "rules/scores.hpp"
 

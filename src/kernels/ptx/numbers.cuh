@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/common/element.hpp"
+#include "kernels/common/small_floats.cuh"
 #include "kernels/ptx/thread.cuh"
 
 namespace foveate::ptx {
@@ -16,12 +17,14 @@ FOVEATE_DEVICE float exp2(float x) {
 }
 
 FOVEATE_DEVICE float log2(float x) {
+  if constexpr (kFloat32Inputs) return log2f(x);
   float y = 0;
   asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
 }
 
 FOVEATE_DEVICE float reciprocal(float x) {
+  if constexpr (kFloat32Inputs) return 1 / x;
   float y = 0;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
@@ -29,6 +32,7 @@ FOVEATE_DEVICE float reciprocal(float x) {
 
 // Good to about 11 bits.
 FOVEATE_DEVICE float tanh(float x) {
+  if constexpr (kFloat32Inputs) return tanhf(x);
   float y = 0;
   asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
@@ -55,7 +59,13 @@ struct alignas(8) Pair {
 template <Element kElement>
 FOVEATE_DEVICE u32 pack(float low, float high) {
   u32 word = 0;
-  if constexpr (kElement == Element::kFloat16) {
+  if constexpr (__CUDA_ARCH__ < 800 && kElement == Element::kFloat16) {
+    asm("{.reg .b16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h};}"
+        : "=r"(word)
+        : "f"(low), "f"(high));
+  } else if constexpr (__CUDA_ARCH__ < 800) {
+    word = kernels::to_bfloat16(low) | kernels::to_bfloat16(high) << 16U;
+  } else if constexpr (kElement == Element::kFloat16) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   } else {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
@@ -79,11 +89,15 @@ FOVEATE_DEVICE Pair unpack(u32 word) {
 // Two e4m3 numbers as two of kElement, exactly.
 template <Element kElement>
 FOVEATE_DEVICE u32 widen_e4m3(u16 pair) {
+#if __CUDA_ARCH__ < 890
+  return pack<kElement>(kernels::from_e4m3(pair), kernels::from_e4m3(pair >> 8U));
+#else
   u32 halves = 0;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
   if constexpr (kElement == Element::kFloat16) return halves;
   const Pair wide = unpack<Element::kFloat16>(halves);
   return pack<kElement>(wide.low, wide.high);
+#endif
 }
 
 }  // namespace foveate::ptx

@@ -28,7 +28,14 @@ FOVEATE_DEVICE T exchange(T value, int lane_xor) {
 
 // Bit n is lane n's condition.
 FOVEATE_DEVICE u32 ballot(bool condition) { return __ballot_sync(kAllLanes, condition); }
-FOVEATE_DEVICE u32 union_of_lanes(u32 bits) { return __reduce_or_sync(kAllLanes, bits); }
+FOVEATE_DEVICE u32 union_of_lanes(u32 bits) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_or_sync(kAllLanes, bits);
+#else
+  for (int step = 1; step < 32; step *= 2) bits |= exchange(bits, step);
+  return bits;
+#endif
+}
 FOVEATE_DEVICE int count_bits(u32 bits) { return __popc(bits); }
 FOVEATE_DEVICE int lowest_bit(u32 bits) { return __ffs(static_cast<int>(bits)) - 1; }
 
@@ -65,10 +72,20 @@ FOVEATE_DEVICE void grow_registers() {
 }
 
 // Programmatic dependent launch. Both do nothing in a launch that doesn't use it.
+#if __CUDA_ARCH__ >= 900
 FOVEATE_DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 FOVEATE_DEVICE void wait_for_previous_kernel() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 }
+#else
+FOVEATE_DEVICE void let_next_kernel_start() {}
+FOVEATE_DEVICE void wait_for_previous_kernel() {}
+#endif
+
+// The compiler doesn't know that wgmma uses its registers late. Pinning keeps it from moving their
+// reads and writes across a fence or a wait.
+FOVEATE_DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
+FOVEATE_DEVICE void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
 
 // Sixteen bytes, moved by one instruction.
 struct alignas(16) Words {

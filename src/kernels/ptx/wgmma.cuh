@@ -15,11 +15,6 @@ FOVEATE_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kStillRunning) : "memory");
 }
 
-// The compiler doesn't know that wgmma uses its registers late. Pinning keeps it from moving their
-// reads and writes across a fence or a wait.
-FOVEATE_DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
-FOVEATE_DEVICE void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
-
 // An operand in shared memory: panels of 128-byte rows, with the 128-byte swizzle.
 class Descriptor {
  public:

@@ -6,11 +6,16 @@
 #include <type_traits>
 
 #include "gpu/driver.hpp"
+#include "gpu/hip.hpp"
 #include "gpu/nvrtc.hpp"
 
 #if __has_include(<cuda.h>) && __has_include(<nvrtc.h>)
 #include <cuda.h>
 #include <nvrtc.h>
+#if __has_include(<hip/hip_runtime_api.h>)
+#define __HIP_PLATFORM_AMD__  // NOLINT(bugprone-reserved-identifier): the header asks for it
+#include <hip/hip_runtime_api.h>
+#endif
 
 namespace foveate::gpu {
 namespace {
@@ -74,6 +79,10 @@ TEST(Declarations, NvrtcSignaturesMatch) {
   EXPECT_AGREE(&Nvrtc::get_log, nvrtcGetProgramLog);
   EXPECT_AGREE(&Nvrtc::image_size, nvrtcGetCUBINSize);
   EXPECT_AGREE(&Nvrtc::get_image, nvrtcGetCUBIN);
+  EXPECT_AGREE(&Nvrtc::ptx_size, nvrtcGetPTXSize);
+  EXPECT_AGREE(&Nvrtc::get_ptx, nvrtcGetPTX);
+  EXPECT_AGREE(&Nvrtc::target_count, nvrtcGetNumSupportedArchs);
+  EXPECT_AGREE(&Nvrtc::get_targets, nvrtcGetSupportedArchs);
 }
 
 TEST(Declarations, ConstantsMatch) {
@@ -109,6 +118,34 @@ TEST(Declarations, StructsMatch) {
   static_assert(offsetof(Config, attributes) == offsetof(CUlaunchConfig, attrs));
   static_assert(offsetof(Config, attribute_count) == offsetof(CUlaunchConfig, numAttrs));
 }
+
+#ifdef hipGetDeviceProperties
+TEST(Declarations, HipMatches) {
+  EXPECT_AGREE(&Hip::error_string, hipGetErrorString);
+  EXPECT_AGREE(&Hip::get_version, hipRuntimeGetVersion);
+  EXPECT_AGREE(&Hip::device_count, hipGetDeviceCount);
+  EXPECT_AGREE(&Hip::get_properties, hipGetDevicePropertiesR0600);
+  EXPECT_AGREE(&Hip::get_device, hipGetDevice);
+  EXPECT_AGREE(&Hip::set_device, hipSetDevice);
+  EXPECT_AGREE(&Hip::load_module, hipModuleLoadData);
+  EXPECT_AGREE(&Hip::get_function, hipModuleGetFunction);
+  EXPECT_AGREE(&Hip::launch, hipModuleLaunchKernel);
+  EXPECT_AGREE(&Hip::exchange_capture_mode, hipThreadExchangeStreamCaptureMode);
+  EXPECT_AGREE(&Hip::capture_status, hipStreamIsCapturing);
+  EXPECT_AGREE(&Hip::synchronize, hipStreamSynchronize);
+  EXPECT_AGREE(&Hip::copy_to_host, hipMemcpyDtoHAsync);
+  using Theirs = hipDeviceProp_tR0600;
+  static_assert(offsetof(HipProperties, shared_bytes) == offsetof(Theirs, sharedMemPerBlock));
+  static_assert(offsetof(HipProperties, multiprocessors) == offsetof(Theirs, multiProcessorCount));
+  static_assert(offsetof(HipProperties, l2_bytes) == offsetof(Theirs, l2CacheSize));
+  static_assert(offsetof(HipProperties, target) == offsetof(Theirs, gcnArchName));
+  static_assert(cu::kOutOfMemory == hipErrorOutOfMemory && Hip::kNoDevice == hipErrorNoDevice);
+  static_assert(cu::kCaptureModeRelaxed == hipStreamCaptureModeRelaxed);
+  static_assert(cu::kCaptureStatusNone == hipStreamCaptureStatusNone);
+}
+#else
+TEST(Declarations, HipMatches) { GTEST_SKIP() << "no hip_runtime_api.h of ROCm 6 or later"; }
+#endif
 
 }  // namespace
 }  // namespace foveate::gpu

@@ -1,19 +1,13 @@
 // The stand-in NVRTC: compiles a kernel for the host, with the twins of the PTX headers.
-#include <fcntl.h>
-#include <spawn.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <cstdlib>
 #include <filesystem>
-#include <fstream>
 #include <map>
 #include <span>
-#include <sstream>
 #include <string>
 #include <string_view>
 
+#include "core/environment.hpp"
+#include "gpu/subprocess.hpp"
 #include "runtime/machine.hpp"
 
 namespace foveate::emulator {
@@ -26,27 +20,9 @@ constexpr int kCompilationFailed = 6;
 
 struct Program {
   std::map<fs::path, std::string> files;
-  int architecture = 0;
+  int architecture = 0;  // 0 is AMD's
   std::string log;
   std::string image;
-};
-
-class TemporaryFolder {
- public:
-  TemporaryFolder() : path_(fs::temp_directory_path() / "foveate-emulator-XXXXXX") {
-    require(mkdtemp(path_.data()) != nullptr, "couldn't create ", path_);
-  }
-  TemporaryFolder(const TemporaryFolder&) = delete;
-  TemporaryFolder& operator=(const TemporaryFolder&) = delete;
-  ~TemporaryFolder() {
-    std::error_code ignored;
-    fs::remove_all(path_, ignored);
-  }
-
-  std::string operator/(const fs::path& name) const { return path_ / name; }
-
- private:
-  std::string path_;
 };
 
 // Turns `__grid_constant__ Params p` into `Params& p`. All threads then share the one copy, as on
@@ -60,61 +36,47 @@ std::string with_params_by_reference(std::string text) {
   return text;
 }
 
-std::string read_file(const fs::path& path) {
-  std::ostringstream text;
-  text << std::ifstream(path, std::ios::binary).rdbuf();
-  return text.str();
-}
-
-bool succeeds(std::vector<std::string> command, const std::string& log) {
-  std::vector<char*> arguments(command.size() + 1);
-  std::ranges::transform(command, arguments.begin(), [](std::string& word) { return word.data(); });
-  posix_spawn_file_actions_t actions;
-  posix_spawn_file_actions_init(&actions);
-  posix_spawn_file_actions_addopen(&actions, STDERR_FILENO, log.c_str(), O_WRONLY | O_CREAT, 0600);
-  pid_t child = 0;
-  const int error = posix_spawn(&child, arguments[0], &actions, nullptr, arguments.data(), environ);
-  posix_spawn_file_actions_destroy(&actions);
-  require(error == 0, "couldn't start ", command[0]);
-  int status = 0;
-  return TEMP_FAILURE_RETRY(waitpid(child, &status, 0)) == child && status == 0;
-}
-
 std::string compile(const Program& program) {
-  const TemporaryFolder folder;
-  for (const auto& [name, text] : program.files) {
-    fs::create_directories(folder / name.parent_path());
-    std::ofstream(folder / name) << with_params_by_reference(text);
+  const gpu::TemporaryFolder folder;
+  for (const auto& [name, text] : program.files) folder.write(name, with_params_by_reference(text));
+  std::vector<std::string> command{HOST_COMPILER,
+                                   "-std=c++20",
+                                   "-O1",
+                                   "-march=native",
+                                   "-ffp-contract=off",
+                                   "-fno-strict-aliasing",
+                                   "-fno-math-errno",
+                                   "-fno-exceptions",
+                                   "-funwind-tables",
+                                   "-ftrivial-auto-var-init=pattern",
+                                   "-fvisibility=hidden",
+                                   "-fPIC",
+                                   "-shared",
+                                   "-nostdlib",
+                                   "-pipe",
+                                   "-Wno-attributes",
+                                   concat("-DEMULATED_ARCH=", program.architecture),
+                                   folder / "kernel.cpp",
+                                   EMULATOR_FILE,
+                                   "-o",
+                                   folder / "kernel.so"};
+  if (program.architecture == 0) {
+    command.insert(command.end(),
+                   {"-I", folder / "include", "-I", DEVICE_FOLDER, "-include", "amd_prelude.hpp"});
+  } else {
+    command.insert(command.end(),
+                   {"-I", DEVICE_FOLDER, "-I", folder / "include", "-include", "prelude.hpp"});
   }
-  const bool compiled = succeeds({HOST_COMPILER,
-                                  "-std=c++20",
-                                  "-O1",
-                                  "-march=native",
-                                  "-ffp-contract=off",
-                                  "-fno-strict-aliasing",
-                                  "-fno-math-errno",
-                                  "-fno-exceptions",
-                                  "-funwind-tables",
-                                  "-ftrivial-auto-var-init=pattern",
-                                  "-fvisibility=hidden",
-                                  "-fPIC",
-                                  "-shared",
-                                  "-nostdlib",
-                                  "-pipe",
-                                  concat("-DEMULATED_ARCH=", program.architecture),
-                                  "-I",
-                                  DEVICE_FOLDER,
-                                  "-I",
-                                  folder / "include",
-                                  "-include",
-                                  "prelude.hpp",
-                                  folder / "kernel.cpp",
-                                  EMULATOR_FILE,
-                                  "-o",
-                                  folder / "kernel.so"},
-                                 folder / "log");
-  require(compiled, read_file(folder / "log"));
-  const std::string library = read_file(folder / "kernel.so");
+  // A finding ends the process, as an illegal instruction.
+  if (switched_on("FOVEATE_EMULATOR_SANITIZE")) {
+    command.insert(
+        command.end(),
+        {"-fsanitize=alignment,bounds,shift,signed-integer-overflow,integer-divide-by-zero",
+         "-fsanitize-undefined-trap-on-error"});
+  }
+  const bool compiled = gpu::succeeds(command, folder / "log");
+  require(compiled, folder.read("log"));
+  const std::string library = folder.read("kernel.so");
   const u64 bytes = library.size();
   return std::string(reinterpret_cast<const char*>(&bytes), sizeof bytes) + library;
 }

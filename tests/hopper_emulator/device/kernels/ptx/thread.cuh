@@ -76,6 +76,9 @@ void grow_registers() {
 inline void let_next_kernel_start() {}
 inline void wait_for_previous_kernel() {}
 
+template <class T>
+void pin(T& /*value*/) {}
+
 struct alignas(16) Words {
   u32 word[4];
 };

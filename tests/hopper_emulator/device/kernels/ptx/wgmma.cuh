@@ -17,7 +17,6 @@ namespace foveate::ptx {
 
 using emulator::wgmma_commit;
 using real::Descriptor;
-using real::pin;
 
 inline void wgmma_begin() { emulator::wgmma_fence(); }
 

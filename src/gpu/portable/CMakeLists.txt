@@ -1,0 +1,1 @@
+target_sources(foveate_host PRIVATE backend.cpp tiles.cpp)

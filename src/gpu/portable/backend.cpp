@@ -1,0 +1,224 @@
+// What the portable back end serves, and the launches of each pass.
+#include "core/backend.hpp"
+
+#include <vector>
+
+#include "gpu/append.hpp"
+#include "gpu/dynamic_mask.hpp"
+#include "gpu/mask_summarizer.hpp"
+#include "gpu/portable/launchers.hpp"
+#include "gpu/row_statistics.hpp"
+#include "gpu/split_merge.hpp"
+#include "gpu/target.hpp"
+
+namespace foveate::portable {
+namespace {
+
+using enum Operand;
+
+Chip chip_of(const gpu::DeviceInfo& device) {
+  return {gpu::plain_target(device), device.multiprocessors, gpu::shared_limit(device)};
+}
+
+// What both passes start with.
+class PortablePlan : public Plan {
+ public:
+  std::size_t workspace_bytes() const override { return workspace_.bytes(); }
+
+  void run(const Buffers& buffers) const final {
+    for (const Operand operand : gpu::kMatrices) gpu::check_aligned(problem_, buffers, operand);
+    const gpu::DeviceScope scope(problem_.device_index);
+    gpu::check_index_data_if_asked(problem_, buffers);
+    gpu::Launches launches(buffers.stream);
+    launch({problem_, buffers}, launches);
+  }
+
+ protected:
+  explicit PortablePlan(const Problem& problem)
+      : problem_(problem),
+        device_(gpu::device_info(problem.device_index)),
+        chip_(chip_of(device_)) {}
+
+  virtual void launch(Operands operands, gpu::Launches& launches) const = 0;
+
+  // Loads the `requests`, and the kernels that come before them or that make scores' results.
+  void load(std::vector<gpu::KernelRequest> requests, bool summarizes, bool needs_table) {
+    if (summarizes && summarizer_.emplace(problem_, device_, workspace_).needs_kernel()) {
+      requests.push_back(summarizer_->request(chip_.target));
+    }
+    if (needs_table)
+      requests.push_back(gpu::small_kernel_request("prepare", chip_.target, prepare_));
+    if (problem_.has(kWeights) || problem_.has(kDbias)) {
+      requests.push_back(squares_.emplace(problem_, chip_).request());
+    }
+    gpu::load_kernels(problem_.device_index, requests);
+  }
+
+  Problem problem_;
+  gpu::DeviceInfo device_;
+  Chip chip_;
+  gpu::WorkspaceLayout workspace_;
+  std::optional<gpu::MaskSummarizer> summarizer_;
+  gpu::Kernel prepare_;
+  std::optional<SquaresLauncher> squares_;
+};
+
+class ForwardPlan final : public PortablePlan {
+ public:
+  explicit ForwardPlan(const Problem& problem)
+      : PortablePlan(problem), main_(problem, Pass::kForward, device_, chip_, workspace_) {
+    const Config& config = main_.config();
+    const gpu::PlannedSchedule& schedule = main_.schedule();
+    std::vector requests{main_.request()};
+    // A missing page spoils the tiles that see it. If a sequence has others, they must be told.
+    const bool audits = config.paged && i64{problem.rows_q} * schedule.pack() > config.shape.rows();
+    if (problem.has(kKNew) || audits) {
+      requests.push_back(append_.emplace(problem, device_, workspace_).request(chip_.target));
+    }
+    if (schedule.most_slots() > 0) {
+      merge_.emplace(problem, device_, config.shape.rows(), problem.value_dim, schedule,
+                     workspace_);
+      requests.push_back(merge_->request(chip_.target, config.variant.element));
+    }
+    load(requests, config.variant.mask == Access::kStaged, schedule.needs_table());
+  }
+
+  int splits() const override { return main_.schedule().most_splits(); }
+
+  std::string summary() const override {
+    return concat("portable forward for ", chip_.target, " (",
+                  main_.config().gathers ? "gathered, " : "", main_.schedule().summary(), ")");
+  }
+
+ private:
+  void launch(Operands operands, gpu::Launches& launches) const override {
+    const Buffers& buffers = operands.buffers;
+    rules::Batch batch = batch_of(problem_, buffers);
+    Input q = operands.input(kQ);
+    if (append_) {
+      const gpu::Appended appended = append_->launch(buffers, launches);
+      batch.cache.faults = {appended.faults, 1};
+      q = gpu::in_bytes(appended.q_layout, appended.q);
+    }
+    if (summarizer_) operands.mask = summarizer_->launch(buffers, launches);
+    ForwardParams params{
+        main_.common(operands, batch),
+        {operands.result(kOut), operands.floats<float>(kLse), operands.plane(kSinks)},
+        merge_ ? merge_->partials(buffers.workspace) : kernels::Partials{},
+        operands.plane(kVScale)};
+    params.common.q = q;
+    launches.prepare(prepare_, {params.common.schedule});
+    main_.launch(launches, &params);
+    if (merge_) merge_->launch(params, launches);
+    if (squares_) squares_->launch(launches, operands, params.common.schedule, {});
+  }
+
+  TileLauncher main_;
+  std::optional<gpu::Append> append_;
+  std::optional<gpu::SplitMerge> merge_;
+};
+
+// No two blocks add to the same result, so backward always repeats bit for bit.
+class BackwardPlan final : public PortablePlan {
+ public:
+  explicit BackwardPlan(const Problem& problem)
+      : PortablePlan(problem),
+        queries_(problem, Pass::kQueryGradient, device_, chip_, workspace_),
+        keys_(problem, Pass::kKeyGradient, device_, chip_, workspace_),
+        statistics_(problem, workspace_) {
+    std::vector requests{queries_.request(), keys_.request()};
+    if (problem.has(kDsinks)) {
+      requests.push_back(gpu::small_kernel_request("sink_gradient", chip_.target, sinks_));
+    }
+    load(requests, problem.has(kMask),
+         queries_.schedule().needs_table() || keys_.schedule().needs_table());
+  }
+
+  std::string summary() const override {
+    return concat("portable backward for ", chip_.target, ": dq (", queries_.schedule().summary(),
+                  "), then dk and dv (", keys_.schedule().summary(), ")");
+  }
+
+ private:
+  void launch(Operands operands, gpu::Launches& launches) const override {
+    const rules::Batch batch = batch_of(problem_, operands.buffers);
+    const kernels::RowStatistics statistics = statistics_.bind(operands.buffers.workspace);
+    const Strided<const float> lse = operands.floats<const float>(kLse);
+    if (summarizer_) operands.mask = summarizer_->launch(operands.buffers, launches);
+    const QueryGradientParams of_queries{
+        queries_.common(operands, batch),    operands.input(kOut), lse,
+        operands.floats<const float>(kDlse), operands.result(kDq), statistics};
+    const KeyGradientParams of_keys{keys_.common(operands, batch), operands.result(kDk),
+                                    operands.result(kDv), statistics};
+    launches.prepare(prepare_, {of_queries.common.schedule, of_keys.common.schedule});
+    queries_.launch(launches, &of_queries);
+    keys_.launch(launches, &of_keys);
+    if (squares_)
+      squares_->launch(launches, operands, of_queries.common.schedule, statistics.delta);
+    if (problem_.has(kDsinks)) {
+      const kernels::SinkGradientParams params{lse,
+                                               statistics.delta,
+                                               operands.plane(kSinks),
+                                               operands.plane(kDsinks),
+                                               problem_.batch_entries(),
+                                               problem_.rows_q};
+      launches.add(sinks_, problem_.heads, &params);
+    }
+  }
+
+  TileLauncher queries_;
+  TileLauncher keys_;
+  gpu::PlannedStatistics statistics_;
+  gpu::Kernel sinks_;
+};
+
+std::optional<std::string> obstacle(const Problem& problem) {
+  const gpu::DeviceInfo& device = gpu::device_info(problem.device_index);
+  if (auto unsupported = gpu::unsupported(device)) return unsupported;
+  const Chip chip = chip_of(device);
+  if (problem.dtype == FOVEATE_BFLOAT16 && !gpu::parse_target(chip.target).has_bfloat16()) {
+    return concat("q is bfloat16, which ", chip.target, " can't multiply; use float16 or float32");
+  }
+  const bool forward = problem.direction == FOVEATE_FORWARD;
+  const std::string dims = concat("q has ", problem.head_dim, " and v has ", problem.value_dim);
+  const int most_head_dim = forward ? kMostHeadDim : kMostBackwardDim;
+  if (problem.head_dim > most_head_dim || problem.value_dim > kMostValueDim) {
+    return concat("its ", forward ? "forward" : "backward", " pass takes head dims up to ",
+                  most_head_dim, " for q and ", kMostValueDim, " for v, and ", dims);
+  }
+  // The key gradient needs the most room of the backward kernels.
+  if (!choose_config(problem, forward ? Pass::kForward : Pass::kKeyGradient, chip)) {
+    return concat("no tile fits in the ", chip.shared_bytes, " bytes of shared memory of ",
+                  device.name, " when ", dims, " columns of this type");
+  }
+  return std::nullopt;
+}
+
+std::unique_ptr<Plan> plan(const Problem& problem) {
+  if (problem.has(kKeyScores)) {
+    return gpu::plan_dynamic_mask(problem,
+                                  gpu::plain_target(gpu::device_info(problem.device_index)), plan);
+  }
+  for (const Operand operand : gpu::kMatrices) {
+    if (const auto fault = gpu::stride_fault(problem.layouts[operand])) {
+      fail(FOVEATE_UNSUPPORTED_LAYOUT, name_of(operand), " has ", *fault);
+    }
+  }
+  if (problem.direction == FOVEATE_FORWARD) return std::make_unique<ForwardPlan>(problem);
+  return std::make_unique<BackwardPlan>(problem);
+}
+
+}  // namespace
+
+const Backend kBackend{
+    "portable",
+    FOVEATE_BACKEND_PORTABLE,
+    FOVEATE_DEVICE_CUDA,
+    obstacle,
+    plan,
+    {Feature::kCache, Feature::kPaging, Feature::kFp8, Feature::kValuesInKeys, Feature::kAppend,
+     Feature::kRotary, Feature::kSplits, Feature::kBatchInvariance, Feature::kSoftcap,
+     Feature::kAlibi, Feature::kBias, Feature::kBiasGradient, Feature::kMask, Feature::kSinks,
+     Feature::kDropout, Feature::kWeights, Feature::kDynamicMask}};
+
+}  // namespace foveate::portable

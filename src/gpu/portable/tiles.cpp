@@ -1,0 +1,167 @@
+#include "gpu/portable/tiles.hpp"
+
+#include <algorithm>
+#include <array>
+#include <vector>
+
+#include "gpu/planned_schedule.hpp"
+#include "gpu/target.hpp"
+#include "gpu/variant.hpp"
+
+namespace foveate::portable {
+namespace {
+
+constexpr int kRegisterFile = 65536;
+constexpr int kMostRegisters = 256;
+constexpr int kSystemSharedBytes = 1024;  // of each block, beside its own
+constexpr int kManyRows = 1024;
+
+// Whether the forward pass takes the kernel of inference. With batch_invariant, nothing here may
+// depend on the lengths; and never on the capacity, which rows_k is when the batch is ragged.
+bool gathers(const Problem& problem, int multiprocessors) {
+  if (problem.cached() || problem.splits > 1) return true;
+  if (problem.lifetimes || problem.batch_invariant || problem.schedule != FOVEATE_SCHEDULE_AUTO)
+    return false;
+  const i64 tokens = i64{problem.batch_entries()} * problem.rows_q;
+  if (tokens <= i64{kStripeRows} * problem.sequences) return true;
+  const bool leaves_idle = tokens * problem.heads < i64{128} * multiprocessors;
+  return leaves_idle && !problem.ragged() &&
+         problem.rows_k >= std::max<i64>(1024, i64{8} * problem.rows_q);
+}
+
+// How many rows a sequence has, in the few classes that get tiles of their own.
+int expected_rows(const Problem& problem, const Config& config) {
+  if (!config.gathers) return kManyRows;
+  // In a packed batch, one sequence may have nearly all the tokens.
+  const i64 most =
+      i64{problem.rows_q - (problem.packed ? problem.sequences - 1 : 0)} * gpu::pack_of(problem);
+  return most <= 16 ? 16 : most <= 64 ? 64 : kManyRows;
+}
+
+// A thread's registers: sums and scores, and a margin for addresses, operands and the rules.
+int registers_of(const Config& config) {
+  const Variant& variant = config.variant;
+  const Shape& shape = config.shape;
+  const int head_sums = shape.slice_of(variant.head_dim) / 2;
+  const int value_sums = shape.slice_of(variant.value_dim) / 2;
+  int sums = shape.columns / 2;
+  if (config.pass == Pass::kForward) sums = value_sums;
+  if (config.pass == Pass::kQueryGradient) sums = head_sums;
+  if (config.pass == Pass::kKeyGradient) sums = head_sums + value_sums;
+  int scores = (config.holds_values() ? 2 : 1) * shape.columns / 2;
+  if (variant.element == Element::kFloat32) scores += std::max(shape.columns / 2, sums);
+  const bool direct = variant.bias != Access::kNone || variant.mask == Access::kDirect;
+  const int rules = direct ? 16 + shape.columns / 4 : variant.plain() ? 0 : 16;
+  const int loads = config.gathers || !shape.staged ? 24 : 0;
+  return shape.stripes * (sums + scores + rules) + loads + 64;
+}
+
+// An estimate of the time for a sequence of `rows`, for comparing shapes alone.
+double cost_of(const Config& config, int rows, bool async_copies) {
+  const Shape& shape = config.shape;
+  const bool gradient = config.pass == Pass::kQueryGradient || config.pass == Pass::kKeyGradient;
+  const double repeated = gradient ? 0.6 : 0.5;  // the share of the work that each slice repeats
+  const double products = (1 + repeated * (shape.slices - 1)) * (1 + 0.25 / shape.stripes) *
+                          (1 + 12.0 / shape.columns) * (shape.staged ? 1 : 2);
+  // Loading a block costs as much as this many rows' products, more so straight from memory.
+  const double loads = rows <= 64 ? 160 : 16;
+  const double tiles = ceil_div(rows, shape.rows());
+  const int idle_warps = std::max(8 - shape.resident * shape.threads() / 32, 0);
+  const bool overlaps = shape.stages > 1 && async_copies;
+  const double waits = shape.resident == 1 ? (overlaps ? 1.08 : 1.5) : overlaps ? 1 : 1.2;
+  return tiles * (shape.rows() * products + loads) * (1 + 0.08 * idle_warps) * waits;
+}
+
+std::vector<Shape> shapes_for(const Config& config, bool async_copies, int wave_warps) {
+  const bool squares = config.pass == Pass::kWeights || config.pass == Pass::kBiasGradient;
+  const bool wide = config.variant.element == Element::kFloat32;
+  // A summarised mask comes in words of 32 bits, and beyond 64 columns only plain rules gain.
+  const int most_columns = wide ? 32 : config.gathers || !config.variant.plain() ? 64 : 128;
+  const int fewest_columns = config.variant.mask == Access::kStaged ? 32 : 16;
+  std::vector<Shape> shapes;
+  for (int warps = wave_warps; warps <= 8; warps *= 2) {
+    for (int slices = ceil_div(4, warps); warps * slices <= 8; slices *= 2) {
+      for (int columns = most_columns; columns >= fewest_columns; columns /= 2) {
+        for (int stripes = 1; stripes <= (wide || squares ? 1 : 2); ++stripes) {
+          if (squares && slices > 1) continue;
+          for (const bool staged : {true, false}) {
+            shapes.push_back({warps, stripes, slices, columns, 1, staged, 1});
+            if (async_copies && !squares)
+              shapes.push_back({warps, stripes, slices, columns, 2, staged, 1});
+          }
+        }
+      }
+    }
+  }
+  return shapes;
+}
+
+// With `columns` of 0, any width of block will do.
+std::optional<Config> cheapest(Config config, const Chip& chip, int rows, int columns) {
+  const gpu::Target target = gpu::parse_target(chip.target);
+  const bool async_copies = target.has_async_copies() && !config.variant.fp8;
+  std::optional<Config> best;
+  double least = 0;
+  for (const Shape& shape : shapes_for(config, async_copies, target.amd ? 2 : 1)) {
+    config.shape = shape;
+    const int bytes = config.shared_bytes();
+    if (bytes > chip.shared_bytes || (columns != 0 && shape.columns != columns)) continue;
+    if (config.variant.lifetimes != Access::kNone && shape.rows() > rules::SlotBlock::kSize)
+      continue;
+    const int registers = registers_of(config);
+    config.shape.resident =
+        std::min({(chip.shared_bytes + kSystemSharedBytes) / (bytes + kSystemSharedBytes),
+                  kRegisterFile / (shape.threads() * std::min(registers, kMostRegisters)),
+                  512 / shape.threads()});
+    const double spills = registers > kMostRegisters ? registers / 32.0 : 1;
+    const double cost = cost_of(config, rows, async_copies) * spills;
+    if (!best || cost < least) {
+      best = config;
+      least = cost;
+    }
+  }
+  return best;
+}
+
+}  // namespace
+
+std::optional<Config> choose_config(const Problem& problem, Pass pass, const Chip& chip) {
+  const bool forward = pass == Pass::kForward;
+  Config config{.variant = gpu::variant_of(problem, Access::kDirect, Access::kStaged),
+                .pass = pass,
+                .shape = {},
+                .gathers = forward && gathers(problem, chip.multiprocessors),
+                .paged = problem.has(Operand::kPageTable),
+                .values_in_keys = !problem.has(Operand::kV)};
+  Variant& variant = config.variant;
+  if (variant.element == Element::kFloat32) variant.folded = kernels::Folded::kNothing;
+
+  // The block's width decides the bits, so it is chosen before the lengths are looked at.
+  const auto reference = [&] { return cheapest(config, chip, config.gathers ? 16 : kManyRows, 0); };
+  if (variant.mask == Access::kStaged &&
+      (config.gathers || pass == Pass::kWeights || !reference())) {
+    variant.mask = Access::kDirect;
+  }
+  const std::optional<Config> usual = reference();
+  if (!usual) return std::nullopt;
+  return cheapest(config, chip, expected_rows(problem, config), usual->shape.columns);
+}
+
+gpu::KernelSpec spec_of(const Config& config, const std::string& target) {
+  constexpr std::array kKernels{"forward", "query_gradient", "key_gradient", "squares", "squares"};
+  const auto& [variant, pass, shape, gathers, paged, values_in_keys] = config;
+  const auto& [warps, stripes, slices, columns, stages, staged, resident] = shape;
+  const std::string kernel = kKernels.at(static_cast<std::size_t>(pass));
+  const std::string spelled =
+      gpu::braced(variant, "Pass{" + std::to_string(static_cast<int>(pass)) + "}",
+                  gpu::braced(warps, stripes, slices, columns, stages, staged, resident), gathers,
+                  paged, values_in_keys);
+  return {"foveate_portable_" + kernel,
+          gpu::precision_preamble(variant.element) +
+              "#include \"kernels/portable/config.hpp\"\n"
+              "namespace foveate::portable {\nconstexpr Config kConfig" +
+              spelled + ";\n}\n#include \"kernels/portable/" + kernel + ".cuh\"\n",
+          target};
+}
+
+}  // namespace foveate::portable

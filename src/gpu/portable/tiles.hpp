@@ -1,0 +1,28 @@
+// Chooses each portable kernel's configuration, and spells it as source. Needs no GPU.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "core/problem.hpp"
+#include "gpu/compiler.hpp"
+#include "kernels/portable/config.hpp"
+
+namespace foveate::portable {
+
+constexpr int kMostHeadDim = 576;
+constexpr int kMostValueDim = 512;
+constexpr int kMostBackwardDim = 512;
+
+struct Chip {
+  std::string target;
+  int multiprocessors;
+  int shared_bytes;  // the most that a block may have
+};
+
+// Nothing if even the smallest tile outgrows the chip's shared memory.
+std::optional<Config> choose_config(const Problem& problem, Pass pass, const Chip& chip);
+
+gpu::KernelSpec spec_of(const Config& config, const std::string& target);
+
+}  // namespace foveate::portable

@@ -1,0 +1,31 @@
+// Conversions for chips that have no instruction for them. All round to nearest, ties to even.
+#pragma once
+
+#include "kernels/ptx/thread.cuh"
+
+namespace foveate::kernels {
+
+FOVEATE_DEVICE u32 to_bfloat16(float x) {
+  const u32 bits = __float_as_uint(x);
+  if ((bits & 0x7fffffffU) > 0x7f800000U) return 0x7fff;
+  return (bits + 0x7fffU + (bits >> 16U & 1U)) >> 16U;
+}
+
+// Of the low byte.
+FOVEATE_DEVICE float from_e4m3(u32 code) {
+  if ((code & 0x7fU) == 0x7fU) return __uint_as_float(0x7fffffffU);
+  return __uint_as_float((code & 0x80U) << 24U | (code & 0x7fU) << 20U) * 0x1p120F;
+}
+
+// Saturates.
+FOVEATE_DEVICE u32 to_e4m3(float x) {
+  if ((__float_as_uint(x) & 0x7fffffffU) > 0x7f800000U) return 0x7f;
+  const u32 sign = __float_as_uint(x) >> 24U & 0x80U;
+  const float size = fminf(fabsf(x), 448.0F);
+  // The last place of 2^14 is the step between subnormal numbers.
+  if (size < 0x1p-6F) return sign | (__float_as_uint(size + 0x1p14F) & 0xfU);
+  const u32 bits = __float_as_uint(size);
+  return sign | (((bits + 0x7ffffU + (bits >> 20U & 1U)) >> 20U) - (120U << 3U));
+}
+
+}  // namespace foveate::kernels

@@ -1,0 +1,99 @@
+// The arithmetic for 16-bit inputs, on tensor cores.
+#pragma once
+
+#include "kernels/portable/results.cuh"
+
+namespace foveate::portable {
+
+// The dot product of each of the warp's rows with each row of a block.
+template <int kDim>
+FOVEATE_DEVICE Striped<Scores> dots_of(const Held<kDim>& held, Tile<kColumns, kDim> block) {
+  Striped<Scores> dots;
+  each_stripe([&](int stripe) { dots[stripe].clear(); });
+  const auto add = [&](int step) {
+    const auto left = striped([&](int stripe) { return held.left(stripe, step); });
+    FOVEATE_UNROLL
+    for (int i = 0; i < kColumns / 16; ++i) {
+      const wave::Right right = wave::load_right_transposed(block.square(16 * i, step));
+      each_stripe([&](int stripe) {
+        wave::multiply<kElement>(&dots[stripe].value[8 * i], left[stripe], right);
+      });
+    }
+  };
+  // Unrolled, the loads of a long row would run too far ahead for the registers.
+  constexpr int kSteps = padded(kDim) / 16;
+  constexpr int kLoopedPanels = kSteps > (kShape.staged ? 16 : 4) ? kSteps / 4 : 0;
+  FOVEATE_NO_UNROLL
+  for (int panel = 0; panel < kLoopedPanels; ++panel) {
+    FOVEATE_UNROLL
+    for (int step = 0; step < 4; ++step) add(4 * panel + step);
+  }
+  FOVEATE_UNROLL
+  for (int step = 4 * kLoopedPanels; step < kSteps; ++step) add(step);
+  return dots;
+}
+
+// Adds the weighted rows of a block to the warp's slice.
+template <int kDim>
+FOVEATE_DEVICE void add_weighted(Striped<Slice<kDim>>& sums, const Striped<Scores>& weights,
+                                 Tile<kColumns, kDim> block) {
+  constexpr int kSteps = kShape.slice_of(kDim) / 16;
+  // Whole panels move the start, which leaves the swizzle's terms constant.
+  const int first_step = kSteps % 4 == 0 ? 0 : warp_slice() * kSteps;
+  if (kSteps % 4 == 0) block.start += warp_slice() * (kSteps / 4 * kColumns * kPanelBytes);
+  FOVEATE_UNROLL
+  for (int i = 0; i < kColumns / 16; ++i) {
+    const auto left = striped([&](int stripe) {
+      const float* x = &weights[stripe].value[8 * i];
+      return wave::Left{{ptx::pack<kElement>(x[0], x[1]), ptx::pack<kElement>(x[2], x[3]),
+                         ptx::pack<kElement>(x[4], x[5]), ptx::pack<kElement>(x[6], x[7])}};
+    });
+    FOVEATE_UNROLL
+    for (int step = 0; step < kSteps; ++step) {
+      const wave::Right right = wave::load_right(block.square(16 * i, first_step + step));
+      each_stripe([&](int stripe) {
+        wave::multiply<kElement>(&sums[stripe].value[8 * step], left[stripe], right);
+      });
+    }
+  }
+}
+
+// Of sixteen bytes of two rows.
+FOVEATE_DEVICE float dot(const ptx::Words& a, const ptx::Words& b) {
+  float sum = 0;
+  FOVEATE_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    const ptx::Pair x = ptx::unpack<kElement>(a.word[i]);
+    const ptx::Pair y = ptx::unpack<kElement>(b.word[i]);
+    sum = fmaf(x.high, y.high, fmaf(x.low, y.low, sum));
+  }
+  return sum;
+}
+
+struct Softmax : kernels::Softmax {
+  FOVEATE_DEVICE void absorb(Scores& logits, kernels::Units units) {
+    kernels::Softmax::absorb(logits, units, [] {});
+  }
+};
+
+FOVEATE_DEVICE kernels::Shift shift_of(float lse) { return kernels::Shift::from_lse(lse); }
+
+template <class Terms>
+FOVEATE_DEVICE void recompute_weights(Scores& logits, kernels::Units units, const Terms& terms) {
+  kernels::recompute_weights(logits, units, ptx::any_lane(terms.large()),
+                             [&](Cell cell) { return terms.shift(cell); });
+}
+
+template <int kDim>
+FOVEATE_DEVICE void store_slice(const Result& tensor, const Both<Row>& rows,
+                                const Slice<kDim>& from, const Both<Finish>& finish) {
+  constexpr int kWidth = kShape.slice_of(kDim);
+  constexpr int kWhole = kDim / kWidth;
+  if (warp_slice() < kWhole) {
+    kernels::store_rows<kElement, kWidth>(tensor, rows, from, finish, slice_column<kDim>());
+  } else if (warp_slice() == kWhole) {
+    kernels::store_rows<kElement, kDim % kWidth>(tensor, rows, from, finish, kWhole * kWidth);
+  }
+}
+
+}  // namespace foveate::portable

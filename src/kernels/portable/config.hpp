@@ -1,0 +1,92 @@
+// What a portable kernel is specialised for. The host chooses it and spells it into the source, as
+// the constant kConfig.
+#pragma once
+
+#include "kernels/common/variant.hpp"
+
+namespace foveate::portable {
+
+using kernels::Access;
+using kernels::Variant;
+
+constexpr int kStripeRows = 16;   // of one product
+constexpr int kPanelBytes = 128;  // the width of the swizzle
+
+FOVEATE_SHARED constexpr int padded(int dim) { return round_up(dim, 16); }
+
+enum class Pass : int { kForward, kQueryGradient, kKeyGradient, kWeights, kBiasGradient };
+
+// A block holds a tile of rows and streams blocks of `columns` past it: keys past queries, or
+// queries past keys. Either side has a "head" matrix, Q or K, and a "value" one, dO or V.
+struct Shape {
+  int warps;    // that share out the rows
+  int stripes;  // of rows in a warp, which all use each operand that it loads
+  // This many warps take the same rows. Each finds their scores, and one slice of their results.
+  int slices;
+  int columns;
+  int stages;    // buffers for blocks
+  bool staged;   // the tile lies in shared memory; otherwise every product reads it in place
+  int resident;  // blocks that a multiprocessor runs at once
+
+  FOVEATE_SHARED constexpr int rows() const { return warps * stripes * kStripeRows; }
+  FOVEATE_SHARED constexpr int threads() const { return warps * slices * 32; }
+  FOVEATE_SHARED constexpr int slice_of(int dim) const { return padded(ceil_div(dim, slices)); }
+};
+
+struct Config {
+  Variant variant;
+  Pass pass;
+  Shape shape;
+  bool gathers = false;  // it packs a query group into a tile, and cuts keys into parts
+  bool paged = false;
+  bool values_in_keys = false;
+
+  FOVEATE_SHARED constexpr Side side() const {
+    return pass == Pass::kKeyGradient ? Side::kKey : Side::kQuery;
+  }
+  FOVEATE_SHARED constexpr int element_bytes() const {
+    return variant.element == Element::kFloat32 ? 4 : 2;
+  }
+  FOVEATE_SHARED constexpr bool holds_values() const {
+    return pass != Pass::kForward && pass != Pass::kWeights;
+  }
+  FOVEATE_SHARED constexpr bool streams_values() const {
+    return pass != Pass::kWeights && !values_in_keys;
+  }
+
+  // Shared memory, in order: the work item, the tile's two matrices, and the stages.
+  FOVEATE_SHARED constexpr int control_bytes() const { return gathers ? 1024 : 128; }
+  FOVEATE_SHARED constexpr int held_bytes(int dim) const {
+    return shape.staged ? matrix_bytes(shape.rows(), dim) : 0;
+  }
+  FOVEATE_SHARED constexpr int first_stage() const {
+    return control_bytes() + held_bytes(variant.head_dim) +
+           (holds_values() ? held_bytes(variant.value_dim) : 0);
+  }
+
+  // A stage has room for whole slices, though the last may lie past the data.
+  FOVEATE_SHARED constexpr int head_block_bytes() const {
+    const int sliced =
+        pass == Pass::kForward ? (values_in_keys ? variant.value_dim : 0) : variant.head_dim;
+    return matrix_bytes(shape.columns,
+                        greater(variant.head_dim, shape.slices * shape.slice_of(sliced)));
+  }
+  FOVEATE_SHARED constexpr int value_block_bytes() const {
+    if (!streams_values()) return 0;
+    return matrix_bytes(shape.columns, shape.slices * shape.slice_of(variant.value_dim));
+  }
+  FOVEATE_SHARED constexpr int stage_bytes() const {
+    const int terms = pass == Pass::kKeyGradient ? 8 * shape.columns : 0;
+    return head_block_bytes() + value_block_bytes() + terms;
+  }
+  FOVEATE_SHARED constexpr int shared_bytes() const {
+    return first_stage() + shape.stages * stage_bytes();
+  }
+
+ private:
+  FOVEATE_SHARED constexpr int matrix_bytes(int rows, int dim) const {
+    return rows * round_up(padded(dim) * element_bytes(), kPanelBytes);
+  }
+};
+
+}  // namespace foveate::portable

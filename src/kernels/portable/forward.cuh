@@ -1,0 +1,93 @@
+// The forward pass. A block holds a tile of queries and streams keys and values past it.
+#pragma once
+
+#include "kernels/common/row_end.cuh"
+#include "kernels/portable/arithmetic.cuh"
+
+namespace foveate::portable {
+
+using Out = Slice<kVariant.value_dim>;
+
+// Writes a stripe's results, or its part of them.
+FOVEATE_DEVICE void finish_stripe(const ForwardParams& params, const WorkItem& item, int stripe,
+                                  const Logits& logits, const Softmax& softmax, const Out& out) {
+  const Both<Row> rows = rows_of(params.common, item, stripe);
+  const bool whole = !kConfig.gathers || item.splits == 1;
+  const bool writer = kernels::thread_column() == 0 && warp_slice() == 0;
+  const Both<Finish> finish = kernels::both([&](int half) {
+    const Row& row = rows[half];
+    const auto total = softmax.total<kElement>(half, logits.units());
+    Finish last = whole ? kernels::end_row(params.results, row, total.mass, writer)
+                        : Finish(row, 1, total.mass.sum != 0);
+    last.factor *= total.correction * logits.survivor_scale();
+    if (kVariant.fp8 && row.used && params.value_scale.given()) {
+      last.factor *= *params.value_scale.at<float>(item.sequence.index, row.position.head);
+    }
+    if (!whole && row.owned) {
+      const int row_in_tile = stripe_row(stripe) + kernels::thread_row(half);
+      if (writer) params.partials.mass(item.slot, row_in_tile) = total.mass;
+      store_floats<kVariant.value_dim>(params.partials.row_of(item.slot, row_in_tile), out, half,
+                                       last);
+    }
+    return last;
+  });
+  if (whole) store_slice<kVariant.value_dim>(params.results.out, rows, out, finish);
+}
+
+FOVEATE_DEVICE void attend(const ForwardParams& params, const WorkItem& item) {
+  const CommonParams& common = params.common;
+  const auto q = held_heads(common, item);
+  const Striped<Logits> logits = logits_for(common, item);
+  Striped<Softmax> softmax;
+  each_stripe([&](int stripe) { softmax[stripe].begin(); });
+  Striped<Out> out = zero_slices<kVariant.value_dim>();
+
+  each_block(common, item, [&](const Block& block, const Stage& stage) {
+    Striped<Scores> weights = dots_of(q, stage.heads());
+    each_stripe([&](int stripe) {
+      logits[stripe].apply(weights[stripe], StripeBlock{block, common, item, stripe});
+    });
+    each_stripe([&](int stripe) {
+      softmax[stripe].absorb(weights[stripe], logits[stripe].units());
+      out[stripe].each([&](float& x, Cell cell) { x *= softmax[stripe].shrink(cell.half()); });
+      const auto survivors = logits[stripe].survivors<kColumns>(block.column);
+      weights[stripe].each([&](float& x, Cell cell) { x = survivors.keep(cell, x); });
+    });
+    add_weighted(out, weights, stage.values());
+  });
+
+  each_stripe([&](int stripe) {
+    finish_stripe(params, item, stripe, logits[stripe], softmax[stripe], out[stripe]);
+  });
+  if (kConfig.gathers && item.splits > 1 && threadIdx.x == 0)
+    params.partials.items[item.slot] = item;
+}
+
+// For the scheduler's warp. Lists a small batch, and tells the merge how many parts there will be.
+FOVEATE_DEVICE schedule::Table* table_of_parts(const ForwardParams& params) {
+  const schedule::Schedule& schedule = params.common.schedule;
+  schedule::Table* table = schedule.table;
+  if (table == nullptr && schedule.listed()) {
+    kernels::WarpTeam team;
+    table = &shared_at<Control>(0).table.table;
+    fill_table<true>(*table, schedule.tiling.with(kTileShape), schedule.batch, schedule.splitting,
+                     team);
+    team.sync();
+  }
+  if (params.partials.count != nullptr && blockIdx.x == 0 && ptx::lane() == 0) {
+    *params.partials.count = table->split_units * schedule.tiling.heads;
+  }
+  return table;
+}
+
+extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.resident)
+    foveate_portable_forward(const __grid_constant__ ForwardParams params) {
+  follow_previous_kernel();
+  const schedule::Schedule& schedule = params.common.schedule;
+  const bool lists = kConfig.gathers && warp_index() == 0;
+  each_item(params.common,
+            tile_scheduler(schedule, lists ? table_of_parts(params) : schedule.table),
+            [&](const WorkItem& item) { attend(params, item); });
+}
+
+}  // namespace foveate::portable

@@ -1,0 +1,77 @@
+// dK and dV. A block holds a tile of K and V, and streams Q and dO of every query head of the group
+// past it, so the score matrix is transposed here.
+#pragma once
+
+#include "kernels/portable/slopes.cuh"
+
+namespace foveate::portable {
+
+using Terms = kernels::ColumnTerms<kColumns>;
+
+// A sequence's statistics start at any alignment, so the threads copy them word by word.
+FOVEATE_DEVICE void load_terms(const KeyGradientParams& params, const WorkItem& item,
+                               const Block& block, const Stage& stage) {
+  static_assert(kShape.threads() >= kColumns);
+  if (threadIdx.x >= kColumns) return;
+  const int query = block.column + static_cast<int>(threadIdx.x);
+  const int bytes = query < item.columns.end ? 4 : 0;
+  const kernels::Position at{item.sequence.batch, block.query_head(params.common, item),
+                             item.sequence.q.start + query};
+  const auto copy = [&](u32 to, const float* from) {
+    if constexpr (wave::kHasAsyncCopies) {
+      wave::copy_async<4>(to, from, bytes);
+    } else {
+      shared_at<float>(to) = bytes == 0 ? 0 : *from;
+    }
+  };
+  copy(stage.terms() + 4 * threadIdx.x, params.statistics.shift.at(at));
+  copy(stage.terms() + 4 * (kColumns + threadIdx.x), params.statistics.delta.at(at));
+}
+
+FOVEATE_DEVICE void find_key_gradients(const KeyGradientParams& params, const WorkItem& item) {
+  const CommonParams& common = params.common;
+  const auto k = held_heads(common, item);
+  const auto v = held_values(common, item);
+  Striped<Logits> logits = logits_for(common, item);
+  auto dk = zero_slices<kVariant.head_dim>();
+  auto dv = zero_slices<kVariant.value_dim>();
+  int member = -1;
+
+  each_block(
+      common, item,
+      [&](const Block& block, const Stage& stage) { load_terms(params, item, block, stage); },
+      [&](const Block& block, const Stage& stage) {
+        if (block.member != member) {
+          const int head = block.query_head(common, item);
+          each_stripe([&](int stripe) { logits[stripe].enter(item.sequence, {{head, head}}); });
+          member = block.member;
+        }
+        Striped<Scores> weights = dots_of(k, stage.heads());
+        Striped<Scores> slopes = dots_of(v, stage.values());
+        each_stripe([&](int stripe) {
+          find_weights_and_slopes(weights[stripe], slopes[stripe], logits[stripe],
+                                  {block, common, item, stripe}, shared_at<Terms>(stage.terms()));
+          logits[stripe].add_to_scores(slopes[stripe]);
+        });
+        add_weighted(dv, weights, stage.values());
+        add_weighted(dk, slopes, stage.heads());
+      });
+
+  each_stripe([&](int stripe) {
+    const Both<Row> rows = rows_of(common, item, stripe);
+    if (warp_slice() == 0) logits[stripe].store_scores(item.sequence, rows);
+    store_slice<kVariant.value_dim>(params.dv, rows, dv[stripe],
+                                    scaling(rows, logits[stripe].survivor_scale()));
+    store_slice<kVariant.head_dim>(params.dk, rows, dk[stripe],
+                                   scaling(rows, common.scores.scores.scale));
+  });
+}
+
+extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.resident)
+    foveate_portable_key_gradient(const __grid_constant__ KeyGradientParams params) {
+  follow_previous_kernel();
+  each_item(params.common, tile_scheduler(params.common.schedule, params.common.schedule.table),
+            [&](const WorkItem& item) { find_key_gradients(params, item); });
+}
+
+}  // namespace foveate::portable

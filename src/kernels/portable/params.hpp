@@ -1,0 +1,63 @@
+// The arguments of the portable kernels.
+#pragma once
+
+#include "kernels/common/params.hpp"
+#include "kernels/common/variant.hpp"
+#include "rules/mask_summary.hpp"
+#include "rules/pages.hpp"
+#include "schedule/squares.hpp"
+
+namespace foveate::portable {
+
+using kernels::Strided;
+
+// Inputs have their strides in bytes. Results have them in 16 bits, of which an fp32 takes two.
+using Input = Strided<const char>;
+using Result = Strided<u16>;
+
+// What every kernel takes.
+struct CommonParams {
+  schedule::Schedule schedule;
+  int group_size;  // query heads to a KV head
+  kernels::ScoreParams scores;
+  rules::Plane mask_flags;  // of a mask's summary
+  rules::Plane mask_words;
+  Input q;
+  Input k;
+  Input v;
+  Input dout;
+  rules::Pages pages;
+};
+
+struct ForwardParams {
+  CommonParams common;
+  kernels::Results results;
+  kernels::Partials partials;
+  rules::Plane value_scale;
+};
+
+struct QueryGradientParams {
+  CommonParams common;
+  Input out;
+  Strided<const float> lse;
+  Strided<const float> dlse;  // may be null
+  Result dq;
+  kernels::RowStatistics statistics;
+};
+
+struct KeyGradientParams {
+  CommonParams common;
+  Result dk;
+  Result dv;
+  kernels::RowStatistics statistics;
+};
+
+struct SquaresParams {
+  CommonParams common;
+  Strided<const float> lse;
+  Strided<float> delta;
+  rules::Plane result;
+  schedule::ResultShape shape;
+};
+
+}  // namespace foveate::portable

@@ -1,0 +1,238 @@
+// Which blocks of columns a work item visits, and how they pass through shared memory.
+#pragma once
+
+#include "kernels/common/terms.cuh"
+#include "kernels/portable/tile.cuh"
+
+namespace foveate::portable {
+
+constexpr bool kSummarizedMask = kVariant.mask == Access::kStaged;
+constexpr bool kSlotColumns = kDynamicMask && kSide == Side::kQuery;
+static_assert(!kSummarizedMask || (kColumns % 32 == 0 && !kConfig.gathers));
+
+// A tile of keys meets the queries of each member of its group in turn.
+FOVEATE_DEVICE int members_of(const CommonParams& params) {
+  return kSide == Side::kKey ? params.group_size : 1;
+}
+
+struct Block {
+  int column = -1;  // negative: there is none
+  int member = 0;
+  bool masked = false;  // the mask hides part of it
+
+  FOVEATE_DEVICE explicit operator bool() const { return column >= 0; }
+  FOVEATE_DEVICE int query_head(const CommonParams& params, const WorkItem& item) const {
+    return item.head * members_of(params) + member;
+  }
+};
+
+// A block as Logits takes it for one stripe.
+struct StripeBlock : Block {
+  const CommonParams& params;
+  const WorkItem& item;
+  int stripe;
+
+  FOVEATE_DEVICE const u32* mask_words(int half) const {
+    constexpr int kRun = rules::MaskSummary::kRun;
+    const int row = lesser(item.row + stripe_row(stripe) + kernels::thread_row(half),
+                           item.sequence.extent(kSide).length - 1);
+    const bool by_query = kSide == Side::kQuery;
+    return params.mask_words.at<u32>(item.sequence.index, query_head(params, item),
+                                     by_query ? row : column / kRun,
+                                     by_query ? column / kRun : row) +
+           column % kRun / 32;
+  }
+
+  struct Slots {
+    const float* scores;
+    const Range* lives;
+  };
+
+  FOVEATE_DEVICE Slots slots() const {
+    const rules::SlotBlock& block =
+        params.scores.lifetimes.block(item.sequence, item.head / params.group_size, column);
+    const int first = column % rules::SlotBlock::kSize;
+    return {block.scores + first, block.lives + first};
+  }
+};
+
+// Gives an item's blocks, last first, without those that a mask empties. Every warp has its own.
+class Walk {
+ public:
+  FOVEATE_DEVICE Walk(const CommonParams& params, const WorkItem& item)
+      : params_(params), item_(item), left_(blocks()) {}
+
+  FOVEATE_DEVICE Block next() {
+    FOVEATE_NO_UNROLL
+    while (live_ == 0) {
+      if (left_ <= 0) {
+        if (member_ + 1 >= members_of(params_) || item_.columns.empty()) return {};
+        ++member_;
+        left_ = blocks();
+      }
+      if constexpr (!kSummarizedMask && !kSlotColumns) return {column_of(--left_), member_};
+      survey();
+    }
+    const int lane = ptx::lowest_bit(live_);
+    live_ &= live_ - 1;
+    return {column_of(left_ + 31 - lane), member_, (partial_ >> lane & 1U) != 0};
+  }
+
+ private:
+  FOVEATE_DEVICE int blocks() const { return ceil_div(item_.columns.size(), kColumns); }
+  FOVEATE_DEVICE int column_of(int block) const { return item_.columns.begin + block * kColumns; }
+
+  // Each lane looks at one of the next 32 blocks.
+  FOVEATE_DEVICE void survey() {
+    rules::Cover cover = rules::Cover::kEmpty;
+    if (ptx::lane() < left_) {
+      const Block block{column_of(left_ - 1 - ptx::lane()), member_};
+      const Range columns = item_.columns.meet({block.column, block.column + kColumns});
+      const Range rows{item_.row,
+                       lesser(item_.row + kShape.rows(), item_.sequence.extent(kSide).length)};
+      const bool by_query = kSide == Side::kQuery;
+      cover = kSlotColumns
+                  ? params_.scores.lifetimes.cover(item_.sequence, item_.head, rows, block.column)
+                  : rules::MaskSummary::cover(params_.mask_flags, item_.sequence.index,
+                                              block.query_head(params_, item_),
+                                              by_query ? rows : columns, by_query ? columns : rows);
+    }
+    live_ = ptx::ballot(cover != rules::Cover::kEmpty);
+    partial_ = ptx::ballot(cover == rules::Cover::kPartial);
+    left_ -= 32;
+  }
+
+  const CommonParams& params_;
+  const WorkItem& item_;
+  int left_;
+  int member_ = 0;
+  u32 live_ = 0;  // of the surveyed blocks, a bit each
+  u32 partial_ = 0;
+};
+
+// One block's buffers.
+struct Stage {
+  u32 start;
+
+  FOVEATE_DEVICE explicit Stage(int index)
+      : start(kConfig.first_stage() + index * kConfig.stage_bytes()) {}
+
+  FOVEATE_DEVICE Tile<kColumns, kVariant.head_dim> heads() const { return {start}; }
+  FOVEATE_DEVICE Tile<kColumns, kVariant.value_dim> values() const {
+    return {start + (kConfig.values_in_keys ? 0 : kConfig.head_block_bytes())};
+  }
+  // Of a ColumnTerms, when the columns are queries.
+  FOVEATE_DEVICE u32 terms() const {
+    return start + kConfig.head_block_bytes() + kConfig.value_block_bytes();
+  }
+};
+
+// Starts the copies of an item's blocks.
+class Loader {
+ public:
+  FOVEATE_DEVICE Loader(const CommonParams& params, const WorkItem& item)
+      : params_(params), item_(item), live_(item.columns) {
+    const rules::Sequence& sequence = item.sequence;
+    const int head = kSide == Side::kKey ? item.head * params.group_size
+                                         : item.head * pack_of(params) / params.group_size;
+    const kernels::Position first{kConfig.paged ? 0 : sequence.batch_of(opposite(kSide)), head,
+                                  kConfig.paged ? 0 : sequence.extent(opposite(kSide)).start};
+    heads_ = head_input().at(first);
+    values_ = kConfig.streams_values() ? value_input().at(first) : nullptr;
+    // Keys before the window may lie on pages that have been freed.
+    if (kConfig.gathers) {
+      live_ = live_.meet(rules::live_keys(sequence, params.schedule.tiling.band, 0));
+    }
+  }
+
+  FOVEATE_DEVICE void load(const Block& block, const Stage& stage) const {
+    Sources<kColumns> heads;
+    Sources<kColumns> values;
+    FOVEATE_UNROLL
+    for (int i = 0; i < heads.kCount; ++i) {
+      const int column = block.column + heads.row(i);
+      const bool live = column < live_.end && (!kConfig.gathers || column >= live_.begin);
+      rules::Slot slot{0, column};
+      if (kConfig.paged && live) slot = params_.pages.locate(item_.sequence, column);
+      const auto source = [&](const char* first, const Input& input) {
+        const Input from{first, input.batch_stride, input.head_stride, input.row_stride};
+        const bool missing = slot.entry < 0;
+        return Source{from.at({slot.entry, block.member, slot.row}), live && !missing, missing};
+      };
+      heads.of[i] = source(heads_, head_input());
+      if (kConfig.streams_values()) values.of[i] = source(values_, value_input());
+    }
+    stage.heads().fill<kVariant.fp8>(heads);
+    if constexpr (kConfig.streams_values()) stage.values().fill<kVariant.fp8>(values);
+  }
+
+ private:
+  FOVEATE_DEVICE const Input& head_input() const {
+    return kSide == Side::kKey ? params_.q : params_.k;
+  }
+  FOVEATE_DEVICE const Input& value_input() const {
+    return kSide == Side::kKey ? params_.dout : params_.v;
+  }
+
+  const CommonParams& params_;
+  const WorkItem& item_;
+  Range live_;
+  const char* heads_;
+  const char* values_;
+};
+
+// The columns that any of the wave's rows sees. A missing page must reach every row, so a kernel
+// that gathers passes over no block.
+FOVEATE_DEVICE Range wave_reach(const CommonParams& params, const WorkItem& item) {
+  constexpr int kWaveRows = wave::kWarps * kStripes * kStripeRows;
+  if (kConfig.gathers) return {0, kMaxRows};
+  const int first = item.row + stripe_row(0) / kWaveRows * kWaveRows;
+  return item.visibility(params.schedule.tiling.band).reach(kSide, {first, first + kWaveRows}).any;
+}
+
+// Calls `use(block, stage)` for each block that the wave sees, while the next are on their way.
+// `load_more(block, stage)` may add copies of its own. Those of a Held arrive with the first block.
+template <class LoadMore, class Use>
+FOVEATE_DEVICE void each_block(const CommonParams& params, const WorkItem& item, LoadMore load_more,
+                               Use use) {
+  constexpr int kLast = kShape.stages - 1;
+  const Loader loader(params, item);
+  const Range seen = wave_reach(params, item);
+  Walk walk(params, item);
+  Block ahead[kShape.stages];
+  FOVEATE_NO_UNROLL
+  for (int stage = 0;;) {
+    if constexpr (kLast > 0) wave::wait_for_copies<greater(kLast - 1, 0)>();
+    __syncthreads();
+    ahead[kLast] = walk.next();
+    if (ahead[kLast]) {
+      loader.load(ahead[kLast], Stage(stage));
+      load_more(ahead[kLast], Stage(stage));
+    }
+    wave::commit_copies();
+    if constexpr (kLast == 0) {
+      wave::wait_for_copies<0>();
+      __syncthreads();
+    }
+    stage = stage == kLast ? 0 : stage + 1;
+    const Block block = ahead[0];
+    if (block && block.column < seen.end && block.column + kColumns > seen.begin) {
+      use(block, Stage(stage));
+    }
+    bool more = kLast == 0 && block;
+    FOVEATE_UNROLL
+    for (int i = 0; i < kLast; ++i) {
+      ahead[i] = ahead[i + 1];
+      more = more || ahead[i];
+    }
+    if (!more) break;
+  }
+  wave::wait_for_copies<0>();
+}
+
+template <class Use>
+FOVEATE_DEVICE void each_block(const CommonParams& params, const WorkItem& item, Use use) {
+  each_block(params, item, [](const Block&, const Stage&) {}, use);
+}
+
+}  // namespace foveate::portable

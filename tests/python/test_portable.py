@@ -1,0 +1,108 @@
+"""The portable kernels: what only they serve, and other chips' code. See also `make test-portable`.
+
+The oracle stays on the CPU.
+"""
+
+import math
+
+import pytest
+import torch
+
+from cache_oracle import check_call
+from caches import decode, mixed
+from cases import EVERYTHING, dense, packed
+from foveate import _launch, _native
+from harness import expect, run
+from top_keys import Selection
+
+SMALL = {"heads": 2, "kv_heads": 1}
+RAGGED = packed((131, 0, 9), (70, 4, 150), used_k=(70, 4, 97), margins=(2, 3), **SMALL)
+# The target and shared memory of chips whose PTX any later one runs.
+T4 = ("compute_75", 64 * 1024)
+RTX_3090 = ("compute_86", 99 * 1024)
+
+
+def meets_the_oracle(case, device):
+    expect(case, case.inputs("cpu")).assert_met_by(run(case, case.inputs(device)))
+
+
+@pytest.fixture
+def portable(gpu):
+    """The plans' summaries. The `gpu` fixture gives the device."""
+    with _launch.forced(backend="portable", poison=math.nan) as summaries:
+        yield summaries
+    _native.clear_plans()
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    def to_be(target, shared_bytes):
+        monkeypatch.setenv("FOVEATE_TARGET", target)
+        monkeypatch.setenv("FOVEATE_SHARED_LIMIT", str(shared_bytes))
+        _native.clear_plans()
+
+    return to_be
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        dense(1, 140, 200, dim=59, causal=True, dtype=torch.float32, lse_gradient=True, **SMALL),
+        dense(1, 40, 70, dim=512, **SMALL),
+    ],
+    ids=["float32", "dim-512"],
+)
+def test_what_hopper_lacks_goes_to_the_portable_kernels(gpu, case):
+    with _launch.forced(poison=math.nan) as summaries:
+        meets_the_oracle(case, gpu)
+    assert summaries[-1].startswith("portable backward")
+
+
+def test_portable_kernels_with_every_rule(gpu, portable, pretend):
+    pretend(*RTX_3090)
+    meets_the_oracle(RAGGED.but(summarized=True, **EVERYTHING), gpu)
+    assert all("compute_86" in summary for summary in portable)
+
+
+def test_portable_kernels_without_asynchronous_copies(gpu, portable, pretend):
+    pretend(*T4)
+    meets_the_oracle(RAGGED.but(dim=128, causal=True, dtype=torch.float16), gpu)
+    assert all("compute_75" in summary for summary in portable)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        decode((700, 13, 1), page_size=16, freed=True, window=(299, 0), append=True, fp8="bg"),
+        mixed((140, 1, 0), (270, 131, 5), leftpad=(5, 0, 1), splits=2),
+    ],
+    ids=["decode", "mixed"],
+)
+def test_portable_kernels_with_a_cache(gpu, portable, case):
+    check_call(case, gpu)
+    assert "gathered" in portable[-1]
+
+
+def test_portable_kernels_with_a_dynamic_mask(gpu, portable):
+    Selection(dense(1, 270, 300, causal=True, **SMALL), 70, "drifting").check(gpu)
+    assert "portable backward" in portable[-1]
+
+
+@pytest.mark.parametrize(
+    ("chip", "changes", "error", "message"),
+    [
+        (T4, {}, NotImplementedError, "bfloat16, which compute_75 can't multiply"),
+        (T4, {"dim": 512, "dtype": torch.float32}, NotImplementedError, "fits in the 65536 bytes"),
+        (("sm_86", 1024), {}, ValueError, "FOVEATE_TARGET is sm_86"),
+        (("compute_70", 1024), {}, ValueError, "PTX from compute_75"),
+        (("compute_86", "64k"), {}, ValueError, "FOVEATE_SHARED_LIMIT is 64k"),
+        (("compute_86", 1 << 20), {}, ValueError, "FOVEATE_SHARED_LIMIT is 1048576"),
+    ],
+    ids=["bfloat16", "room", "machine-code", "too-old", "no-number", "too-much"],
+)
+@pytest.mark.usefixtures("portable")
+def test_what_a_chip_lacks_is_named(gpu, pretend, chip, changes, error, message):
+    pretend(*chip)
+    case = dense(1, 20, 20).but(**changes)
+    with pytest.raises(error, match=message):
+        run(case, case.inputs(gpu))
