@@ -36,7 +36,7 @@ kernels::Variant variant_of(const Problem& problem, Access bias, Access mask) {
           .bias = problem.has(Operand::kBias) ? bias : Access::kNone,
           .bias_fp32 = problem.layouts[Operand::kBias].dtype == FOVEATE_FLOAT32,
           .mask = problem.has(Operand::kMask) ? mask : Access::kNone,
-          .fp8 = problem.fp8_cache(),
+          .fp8 = problem.fp8_cache() || problem.fp8_inputs(),
           .lifetimes = problem.lifetimes ? mask : Access::kNone};
 }
 
@@ -46,6 +46,7 @@ kernels::ScoreParams score_params(const Problem& problem, const Buffers& buffers
           .tangent_factor = problem.scores.softcap > 0 ? problem.scores.cap_factor() : 0,
           .dropout = dropout,
           .survivor_scale = dropout.survivor_scale(),
+          .query_scale = plane_of(problem, buffers, Operand::kQScale),
           .key_scale = plane_of(problem, buffers, Operand::kKScale),
           .alibi = plane_of(problem, buffers, Operand::kAlibiSlopes),
           .bias = plane_of(problem, buffers, Operand::kBias),

@@ -31,6 +31,12 @@ std::optional<std::string> obstacle(const Problem& problem) {
   if (problem.has(Operand::kKeyScores) && greater(problem.head_dim, problem.value_dim) > kMostDim) {
     return concat("its dynamic mask takes head dims up to ", kMostDim);
   }
+  const int dim = problem.head_dim;
+  if (problem.fp8_inputs() &&
+      (problem.value_dim != dim || (dim != 64 && dim != 128 && dim != 256))) {
+    return concat("with an FP8 q it takes head dim 64, 128 or 256 for both q and v, and q has ",
+                  dim, " and v has ", problem.value_dim);
+  }
   return std::nullopt;
 }
 
@@ -51,6 +57,6 @@ constinit const Backend kBackend{
     {Feature::kCache, Feature::kPaging, Feature::kFp8, Feature::kValuesInKeys, Feature::kAppend,
      Feature::kRotary, Feature::kSplits, Feature::kBatchInvariance, Feature::kSoftcap,
      Feature::kAlibi, Feature::kBias, Feature::kBiasGradient, Feature::kMask, Feature::kSinks,
-     Feature::kDropout, Feature::kWeights, Feature::kDynamicMask}};
+     Feature::kDropout, Feature::kWeights, Feature::kDynamicMask, Feature::kFp8Inputs}};
 
 }  // namespace foveate::hopper

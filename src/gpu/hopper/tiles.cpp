@@ -77,6 +77,7 @@ int groups_for(const Problem& problem, const Variant& variant, Side side, double
 // Whether the forward pass should take the kernel of inference. With batch_invariant, nothing here
 // may depend on the lengths; and never on the capacity, which rows_k is when the batch is ragged.
 bool gathers(const Problem& problem, int multiprocessors) {
+  if (problem.fp8_inputs()) return false;
   const bool needed = problem.has(Operand::kPageTable) || problem.fp8_cache() ||
                       !problem.has(Operand::kV) || problem.splits > 1 ||
                       std::max(problem.head_dim, problem.value_dim) > kMostDim;
@@ -108,6 +109,19 @@ ForwardConfig boxed_config(const Problem& problem) {
   config.stage_output = true;
   config.stage_output = fits(config);
   raise_if_room(config, {&shape.tile_stages, &shape.head_stages, &shape.value_stages});
+  return config;
+}
+
+ForwardConfig fp8_config(const Problem& problem) {
+  const Variant variant = variant_of(problem, Access::kStaged);
+  const int columns = columns_for(variant, variant.value_dim / 2, 10) / 32 * 32;
+  ForwardConfig config{
+      .variant = variant,
+      .shape = {groups_for(problem, variant, Side::kQuery, 1.13), columns, 1, 2, 2},
+      .stage_output = true,
+      .fp8_stages = 2};
+  config.stage_output = fits(config);
+  raise_if_room(config, {&config.shape.tile_stages, &config.shape.head_stages, &config.fp8_stages});
   return config;
 }
 
@@ -185,8 +199,9 @@ std::optional<DecodeConfig> decode_config(const Problem& problem, int multiproce
 }
 
 ForwardConfig forward_config(const Problem& problem, int multiprocessors) {
-  ForwardConfig config =
-      gathers(problem, multiprocessors) ? gathered_config(problem) : boxed_config(problem);
+  ForwardConfig config = problem.fp8_inputs()                ? fp8_config(problem)
+                         : gathers(problem, multiprocessors) ? gathered_config(problem)
+                                                             : boxed_config(problem);
   tune_shape("f", config.shape);
   tune("f.stage", config.stage_output);
   tune("f.fp8", config.fp8_stages);

@@ -3,7 +3,7 @@
 
 namespace foveate {
 
-enum class Element : int { kFloat16, kBFloat16, kFloat32 };
+enum class Element : int { kFloat16, kBFloat16, kFloat32, kE4m3 };
 
 // Whether the kernel being compiled is for fp32 inputs, which approximate functions would spoil.
 #ifdef FOVEATE_FLOAT32

@@ -18,6 +18,7 @@ class Logits {
   FOVEATE_DEVICE explicit Logits(const ScoreParams& params) : params_(params) {}
 
   FOVEATE_DEVICE Units units() const {
+    if constexpr (kFoldsLate) return Units(folds() ? params_.scores.logit(key_scale_) : 1.0F);
     if (kVariant.folded == Folded::kScale) return Units(params_.scores.scale);
     return Units(kVariant.folded == Folded::kSoftcap ? params_.scores.softcap : 1.0F);
   }
@@ -57,6 +58,8 @@ class Logits {
     const int index = sequence.index;
     if constexpr (kVariant.fp8) {
       key_scale_ = params_.key_scale.given() ? *params_.key_scale.at<float>(index, heads[0]) : 1;
+      if (params_.query_scale.given())
+        key_scale_ *= *params_.query_scale.at<float>(index, heads[0]);
     }
     if constexpr (kSlots) slots_.enter(params_.lifetimes, sequence, heads, token_, seen_);
     if constexpr (kVariant.dropout) stream_ = params_.dropout.stream(index, heads[0]);
@@ -94,8 +97,12 @@ class Logits {
     constexpr bool kReadsCells =
         kVariant.bias == Access::kDirect || kVariant.mask == Access::kDirect;
     const Range columns{block.column, block.column + kColumns};
-    if (kReadsCells || block.masked ||
+    if (kReadsCells || block.masked || (kFoldsLate && !folds()) ||
         ptx::any_lane(!seen_[0].covers(columns) || !seen_[1].covers(columns))) {
+      if constexpr (kFoldsLate) {
+        const float factor = folds() ? 1.0F : params_.scores.logit(key_scale_);
+        dots.each([&](float& x, Cell) { x *= factor; });
+      }
       CellSet<kColumns> visible;
       FOVEATE_UNROLL
       for (int half = 0; half < 2; ++half) {
@@ -173,7 +180,13 @@ class Logits {
 
  private:
   static constexpr bool kSlots = kVariant.lifetimes != Access::kNone;
+  // FP8's scales are known only on the device, and any that don't fold take the slow path.
+  static constexpr bool kFoldsLate = kVariant.fp8 && kVariant.folded == Folded::kScale;
   static constexpr int kBiasBytes = kVariant.bias_fp32 ? 4 : 2;
+
+  FOVEATE_DEVICE bool folds() const {
+    return rules::Scores{params_.scores.logit(key_scale_)}.foldable();
+  }
 
   template <int kColumns, class OnCap>
   FOVEATE_DEVICE void scale_and_cap(Fragment<kColumns>& dots, OnCap on_cap) const {

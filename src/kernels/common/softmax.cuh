@@ -17,6 +17,7 @@ FOVEATE_DEVICE float natural_exp(float x) { return ptx::exp2(x * rules::kLog2E);
 struct Units {
   float natural;
   float base2;
+  float lift = 0;  // forward's weights come out 2^lift times as large, where that is safe
 
   FOVEATE_DEVICE explicit Units(float factor) : natural(factor), base2(factor * rules::kLog2E) {}
 };
@@ -39,7 +40,16 @@ class Softmax {
   template <int kColumns, class Midway>
   FOVEATE_DEVICE void absorb(Fragment<kColumns>& logits, Units units, Midway midway) {
     float top[2] = {top_[0], top_[1]};
-    logits.each([&](float& x, Cell cell) { top[cell.half()] = fmaxf(top[cell.half()], x); });
+    if (EXP & 4) {
+      float other[2] = {logits.value[1], logits.value[3]};
+      logits.each([&](float& x, Cell cell) {
+        float& t = cell.index % 2 ? other[cell.half()] : top[cell.half()];
+        if (cell.index != 1 && cell.index != 3) t = fmaxf(t, x);
+      });
+      top[0] = fmaxf(top[0], other[0]);
+      top[1] = fmaxf(top[1], other[1]);
+    } else
+      logits.each([&](float& x, Cell cell) { top[cell.half()] = fmaxf(top[cell.half()], x); });
     Anchor anchor[2];
     FOVEATE_UNROLL
     for (int half = 0; half < 2; ++half) {
@@ -55,7 +65,17 @@ class Softmax {
     logits.each([&](float& x, Cell cell) { x = anchor[cell.half()].exponent(x); });
     midway();
     logits.each([&](float& x, Cell cell) {
-      x = ptx::exp2(x);
+#if EXP & 1536
+      if (cell.index % ((EXP & 512) ? 8 : 4) == 0) {
+        float y;
+        asm("max.NaN.f32 %0, %1, 0fC2FE0000;" : "=f"(y) : "f"(x));
+        const float r = __fadd_rd(y, 12583039.0F);
+        const float f = y - (r - 12583039.0F);
+        x = fmaf(fmaf(fmaf(0.07706834F, f, 0.22764358F), f, 0.6951171F), f, 1.0F) *
+            __uint_as_float(__float_as_uint(r) << 23);
+      } else
+#endif
+        x = ptx::exp2(x);
       sum_[cell.half()] += x;
     });
   }
@@ -81,19 +101,21 @@ class Softmax {
   struct Anchor {
     float factor;
     float shift;
+    float lift;
 
-    FOVEATE_DEVICE float exponent(float x) const { return fmaf(x, factor, -shift); }
+    FOVEATE_DEVICE float exponent(float x) const { return fmaf(x, factor, -(shift - lift)); }
   };
 
-  // Past 2^26 the rounding of the shift could overflow the weights. Logits that large are coarser
-  // than the exponential's own scale, so a power of two, whose products are exact, stands in for
-  // the factor. A row that has seen nothing yet gets a finite shift, and weights of 0.
+  // Past 2^26 the rounding of the shift could overflow the weights, and lifted ones sooner. Logits
+  // that large are coarser than the exponential's own scale, so a power of two, whose products are
+  // exact, stands in for the factor. A row that has seen nothing yet gets a finite shift, and
+  // weights of 0.
   FOVEATE_DEVICE static Anchor anchor_at(float top, Units units) {
     const float shift = ptx::rounded_product(top, units.base2);
     const float coarse = ptx::power_of_two_below(units.natural);
     const float coarse_shift = fmaxf(top * coarse, rules::kLowestFloat32);
-    const bool huge = fabsf(shift) > 67108864.0F;
-    return {huge ? coarse : units.base2, huge ? coarse_shift : shift};
+    const bool huge = fabsf(shift) > (units.lift == 0 ? 0x1p26F : 0x1p20F);
+    return {huge ? coarse : units.base2, huge ? coarse_shift : shift, huge ? 0 : units.lift};
   }
 
   float top_[2];

@@ -30,7 +30,7 @@ struct Variant {
   Access bias = Access::kNone;
   bool bias_fp32 = false;
   Access mask = Access::kNone;
-  bool fp8 = false;                  // the cache is e4m3
+  bool fp8 = false;                  // K and V are e4m3
   Access lifetimes = Access::kNone;  // the keys are a dynamic mask's slots
 
   // Whether the blocks that a tile visits depend on data.
@@ -47,6 +47,7 @@ struct ScoreParams {
   float tangent_factor;  // scores.cap_factor(), divided on the host
   rules::Dropout dropout;
   float survivor_scale;  // likewise
+  rules::Plane query_scale;
   rules::Plane key_scale;
   rules::Plane alibi;
   rules::Plane bias;

@@ -82,11 +82,17 @@ struct ForwardConfig {
   bool gathered = false;
   bool values_in_keys = false;  // then there are no value stages
   bool halved = false;          // two groups take the same rows, and half of the value columns each
-  int fp8_stages = 0;           // buffers for blocks of K, and of V, that are yet to be widened
+  int fp8_stages = 0;  // buffers for blocks of K, and of V, that are yet to be widened or turned
 
+  // Q is e4m3 too, and so are the products' operands. Only V then has FP8 stages.
+  FOVEATE_SHARED constexpr bool fp8_products() const { return variant.fp8 && !gathered; }
+  // In 16-bit columns, as tiles count.
+  FOVEATE_SHARED constexpr int q_tile_dim() const {
+    return variant.head_dim / (fp8_products() ? 2 : 1);
+  }
   FOVEATE_SHARED constexpr int rows() const { return (halved ? 1 : shape.groups) * kGroupRows; }
   FOVEATE_SHARED constexpr Warps warps() const {
-    return {shape.groups, variant.fp8 ? 2 : 1, gathered || variant.skips()};
+    return {shape.groups, variant.fp8 && gathered ? 2 : 1, gathered || variant.skips()};
   }
   // The value columns of one group.
   FOVEATE_SHARED constexpr int out_dim() const {
@@ -95,14 +101,16 @@ struct ForwardConfig {
   FOVEATE_SHARED constexpr int v_tile_dim() const { return (halved ? 2 : 1) * out_dim(); }
   // The second half of the values may reach a panel past the keys' own columns.
   FOVEATE_SHARED constexpr int k_tile_dim() const {
-    return values_in_keys ? greater(variant.head_dim, v_tile_dim()) : variant.head_dim;
+    return values_in_keys ? greater(variant.head_dim, v_tile_dim()) : q_tile_dim();
   }
   FOVEATE_SHARED constexpr int shared_bytes() const {
-    const int narrow_k = tile_bytes(shape.columns, ceil_div(k_tile_dim(), 2));
+    const int narrow_k = gathered ? tile_bytes(shape.columns, ceil_div(k_tile_dim(), 2)) : 0;
     const int narrow_v = values_in_keys ? 0 : tile_bytes(shape.columns, ceil_div(v_tile_dim(), 2));
-    return shape.tile_stages * tile_bytes(rows(), variant.head_dim) +
-           shape.stream_bytes(k_tile_dim(), v_tile_dim()) + fp8_stages * (narrow_k + narrow_v) +
-           shape.rule_bytes(variant, Side::kQuery, rows()) +
+    const int v = fp8_products() ? tile_bytes(v_tile_dim(), shape.columns / 2)
+                                 : tile_bytes(shape.columns, v_tile_dim());
+    return shape.tile_stages * tile_bytes(rows(), q_tile_dim()) +
+           shape.head_stages * tile_bytes(shape.columns, k_tile_dim()) + shape.value_stages * v +
+           fp8_stages * (narrow_k + narrow_v) + shape.rule_bytes(variant, Side::kQuery, rows()) +
            (stage_output ? tile_bytes(rows(), variant.value_dim) : 0) +
            (gathered ? 3 : 1) * kControlBytes;
   }

@@ -186,7 +186,7 @@ class DecodeWarp {
     ptx::Words wide;
     FOVEATE_UNROLL
     for (int i = 0; i < 4; ++i) {
-      const u32 paired = ptx::swap_middle_bytes(i < 2 ? earlier : later);
+      const u32 paired = ptx::pick_bytes(i < 2 ? earlier : later, 0, 0x3120);
       wide.word[i] = ptx::widen_e4m3<kWeight>(static_cast<u16>(paired >> (i % 2 * 16)));
     }
     return wide;

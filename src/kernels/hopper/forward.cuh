@@ -16,11 +16,56 @@ class Consumer {
         turns_(warp / 4),
         logits_(params.common.scores) {}
 
-  FOVEATE_DEVICE void run() {
+#if EXP & 8
+  FOVEATE_DEVICE void run_serially() {
     for (auto work = shared_.work.first(); work; work = work.next()) {
       begin(work);
+      const schedule::WorkItem& item = work.item();
+      const Range seen = group_reach(item.visibility(params_.common.schedule.tiling.band),
+                                     Side::kQuery, item.row + warp_ / 4 * kGroupRows);
+      shared_.q_ring.await(work.count());
+      out_.clear();
+      FOVEATE_NO_UNROLL
+      for (int left = work.blocks(); left > 0; --left, ++step_) {
+        const int key = first_key_ + (left - 1) * kKeys;
+        await_keys(step_);
+        if (EXP & 16) turns_.take();
+        if (key >= seen.end || key + kKeys <= seen.begin) {
+          if (EXP & 16) turns_.pass();
+          shared_.keys.ring.release(step_);
+          if (left == 1) shared_.q_ring.release(work.count());
+          await_values();
+        } else {
+          {
+            Fragment<kKeys> fresh;
+            scores_ = fresh;
+          }
+          start_scores(work, step_);
+          if (EXP & 16) turns_.pass();
+          await_values();
+          blocks_left_ = left;
+          finish_scores<0>(work, step_);
+          weights_.assign(scores_);
+          out_.each([&](float& x, Cell cell) { x *= softmax_.shrink(cell.half()); });
+          start_sum(weights_, shared_.values.wide[shared_.values.ring.stage(step_)], true);
+          wait_for_products<0>(out_, weights_);
+        }
+        shared_.values.ring.release(step_);
+      }
+      store(item, end_rows(item));
+      work.release();
+    }
+    if constexpr (kConfig.stage_output) ptx::wait_for_store_reads();
+  }
+
+#endif
+  FOVEATE_DEVICE void run() {
+    for (auto work = shared_.work.first(); work; work = work.next()) {
+      if (!(EXP & 2)) begin(work);
+      shared_.q_ring.await(work.count());
       await_keys(step_);
       start_scores(work, step_);
+      if (EXP & 2) begin(work);
       finish_scores<0>(work, step_);
       weights_.assign(scores_);
 
@@ -59,6 +104,13 @@ class Consumer {
     return kernels::thread_rows(item, Side::kQuery, warp_row(), pack);
   }
 
+  // Weights of up to 256 use the range of e4m3.
+  FOVEATE_DEVICE kernels::Units units() const {
+    kernels::Units units = logits_.units();
+    units.lift = kFp8Products ? 8 : 0;
+    return units;
+  }
+
   FOVEATE_DEVICE static bool is_part(const schedule::WorkItem& item) {
     return kConfig.gathered && item.splits > 1;
   }
@@ -71,7 +123,6 @@ class Consumer {
     softmax_.begin();
     blocks_left_ = work.blocks();
     first_key_ = ptx::uniform(item.columns.begin);
-    shared_.q_ring.await(work.count());
   }
 
   // Gathered rows arrive by ordinary copies, which wgmma sees only after a fence.
@@ -97,9 +148,9 @@ class Consumer {
     // The compiler can't tell that this is 0, and so doesn't fill registers with the descriptors of
     // a wide Q, which are otherwise the same for every block.
     const int zero = kVariant.head_dim > 256 ? (first_key_ + blocks_left_) >> 31 : 0;
-    start_dots<kElement>(scores_, shared_.q[shared_.q_ring.stage(work.count())],
-                         warp_row() / kGroupRows * kGroupRows + zero,
-                         k.columns_from<kVariant.head_dim>(0));
+    start_dots<kFp8Products ? Element::kE4m3 : kElement>(
+        scores_, shared_.q[shared_.q_ring.stage(work.count())],
+        warp_row() / kGroupRows * kGroupRows + zero, k.columns_from<kConfig.q_tile_dim()>(0));
   }
 
   template <int kStillRunning>
@@ -112,7 +163,7 @@ class Consumer {
     if (blocks_left_ == 0) shared_.q_ring.release(work.count());
     logits_.apply(scores_, block);
     shared_.blocks.release(step);
-    softmax_.absorb(scores_, logits_.units(), [&] {
+    softmax_.absorb(scores_, units(), [&] {
       // Within a basic block ptxas moves the wait for the running product ahead of all the work
       // that could run under it. This wait has been passed already, and only ends the block.
       // Wide values leave the softmax time enough without that.
@@ -127,13 +178,22 @@ class Consumer {
   FOVEATE_DEVICE void start_values(bool add) {
     await_values();
     if constexpr (kOwnValues) see_gathered_rows();
-    const auto& values =
-        kOwnValues ? shared_.values.wide[shared_.values.ring.stage(step_)].columns_from<kOutDim>(
-                         first_out_column())
-                   : shared_.keys.wide[shared_.keys.ring.stage(step_)].columns_from<kOutDim>(
-                         first_out_column());
-    // ptxas wants an instruction's registers to fit the count that the block starts with.
-    start_weighted_sum<kConfig.warps().groups() == 4 ? 128 : 256>(out_, weights_, values, add);
+    if constexpr (kOwnValues) {
+      start_sum(weights_, shared_.values.wide[shared_.values.ring.stage(step_)], add);
+    } else {
+      start_sum(weights_, shared_.keys.wide[shared_.keys.ring.stage(step_)], add);
+    }
+  }
+
+  template <class Weights, class Values>
+  FOVEATE_DEVICE void start_sum(Weights& weights, const Values& values, bool add) {
+    if constexpr (kFp8Products) {
+      start_narrow_sum(out_, weights, values, add);
+    } else {
+      // ptxas wants an instruction's registers to fit the count that the block starts with.
+      start_weighted_sum<kConfig.warps().groups() == 4 ? 128 : 256>(
+          out_, weights, values.template columns_from<kOutDim>(first_out_column()), add);
+    }
   }
 
   FOVEATE_DEVICE void finish_values() {
@@ -151,7 +211,7 @@ class Consumer {
     const bool writer = kernels::thread_column() == 0 && first_out_column() == 0;
     return kernels::both([&](int half) {
       const Row& row = mine[half];
-      const auto [mass, correction] = softmax_.total<kElement>(half, logits_.units());
+      const auto [mass, correction] = softmax_.total<kElement>(half, units());
       kernels::Finish finish(row, 1, mass.sum != 0);
       if (!is_part(item)) {
         finish = kernels::end_row(params_.results, row, mass, writer);
@@ -209,7 +269,7 @@ class Consumer {
   kernels::Logits<kVariant, Side::kQuery> logits_;
   kernels::Softmax softmax_;
   Fragment<kKeys> scores_;
-  Packed<kElement, kKeys> weights_;
+  Packed<kFp8Products ? Element::kE4m3 : kElement, kKeys> weights_;
   Fragment<padded(kOutDim)> out_;
 };
 
@@ -219,7 +279,13 @@ extern "C" __global__ void __launch_bounds__(kConfig.warps().threads(), 1)
   run_roles<kConfig.warps()>(
       shared, [&] { Producers::schedule(shared, params); },
       [&](int warp) { Producers::produce(shared, params, warp); },
-      [&](int warp) { Consumer(shared, params, warp).run(); });
+      [&](int warp) {
+#if EXP & 8
+        Consumer(shared, params, warp).run_serially();
+#else
+        Consumer(shared, params, warp).run();
+#endif
+      });
 }
 
 }  // namespace foveate::hopper

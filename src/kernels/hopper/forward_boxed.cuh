@@ -10,8 +10,36 @@ struct Producers {
     KeyBlocks::serve(shared.work, params.common);
   }
 
-  FOVEATE_DEVICE static void produce(Shared& shared, const ForwardParams& params, int warp) {
-    if (warp != kLoaderWarp) return;
+  template <class Memory>
+  FOVEATE_DEVICE static void produce(Memory& shared, const ForwardParams& params, int warp) {
+    if (warp == kLoaderWarp) {
+      load(shared, params);
+    } else if constexpr (kFp8Products) {
+      transpose(shared.values, shared.work, warp % kTransposingWarps);
+    }
+  }
+
+ private:
+  template <class Values>
+  FOVEATE_DEVICE static void transpose(Values& values, WorkQueue& queue, int warp) {
+    u32 step = 0;
+    for (auto work = queue.first(); work; work = work.next()) {
+      FOVEATE_NO_UNROLL
+      for (int left = work.blocks(); left > 0; --left, ++step) {
+        values.narrow_ring.await(step);
+        ptx::Barrier& full = values.ring.claim(step);
+        transpose_values<kTransposingWarps, kKeys, kVariant.value_dim>(
+            values.narrow[values.narrow_ring.stage(step)], values.wide[values.ring.stage(step)],
+            warp);
+        ptx::fence_async_reads();
+        __syncwarp();
+        if (ptx::lane() == 0) full.arrive();
+        values.narrow_ring.release(step);
+      }
+    }
+  }
+
+  FOVEATE_DEVICE static void load(Shared& shared, const ForwardParams& params) {
     const BoxedInputs& inputs = params.boxed;
     ptx::prefetch_map(&inputs.q);
     ptx::prefetch_map(&inputs.k);
@@ -33,10 +61,14 @@ struct Producers {
         load_next(shared.keys.ring, shared.keys.wide, step, inputs.k, keys);
         if (left == work.blocks()) {
           load_next(shared.q_ring, shared.q, work.count(), inputs.q,
-                    held_window(item, Side::kQuery));
+                    held_window(item, Side::kQuery), true);
         }
         shared.blocks.load(step, params.common, item, item.head, block);
-        load_next(shared.values.ring, shared.values.wide, step, inputs.v, keys);
+        if constexpr (kFp8Products) {
+          load_next(shared.values.narrow_ring, shared.values.narrow, step, inputs.v, keys);
+        } else {
+          load_next(shared.values.ring, shared.values.wide, step, inputs.v, keys);
+        }
       }
     }
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/hopper/blocks.cuh"
+#include "kernels/hopper/transpose.cuh"
 
 namespace foveate::hopper {
 
@@ -10,13 +11,19 @@ constexpr Shape kShape = kConfig.shape;
 constexpr Element kElement = kVariant.element;
 constexpr int kKeys = kShape.columns;
 constexpr bool kOwnValues = !kConfig.values_in_keys;
+constexpr bool kFp8Products = kConfig.fp8_products();
+constexpr int kTransposingWarps = 2;
 
-// The buffers that blocks of K, or of V, pass through. FP8 blocks land in the narrow ones first.
-template <class Previous, int kDim, int kStages>
+// The buffers that blocks of K, or of V, pass through. FP8 blocks land in the narrow ones first,
+// unless the products take them as they are.
+template <class Previous, int kDim, int kStages, bool kValues>
 struct Stream {
-  static constexpr int kNarrowStages = kStages > 0 ? kConfig.fp8_stages : 0;
+  static constexpr bool kTransposed = kFp8Products && kValues;
+  static constexpr int kNarrowStages =
+      kStages > 0 && (kConfig.gathered || kValues) ? kConfig.fp8_stages : 0;
 
-  BuffersAfter<Previous, Tile<kKeys, kDim>, kStages> wide;
+  BuffersAfter<Previous, Tile<kTransposed ? kDim : kKeys, kTransposed ? kKeys / 2 : kDim>, kStages>
+      wide;
   BuffersAfter<decltype(wide), Tile<kKeys, ceil_div(kDim, 2)>, kNarrowStages> narrow;
   Ring<greater(kStages, 1)> ring;
   Ring<greater(kNarrowStages, 1)> narrow_ring;
@@ -24,16 +31,17 @@ struct Stream {
   static constexpr u32 kEnd = decltype(narrow)::kEnd;
 
   FOVEATE_DEVICE void init() {
-    if (kStages == 0) return;
-    ring.init(kVariant.fp8 ? 4 : kConfig.gathered ? 32 : 1, kShape.consumer_warps());
-    if (kVariant.fp8) narrow_ring.init(32, 4);
+    constexpr int kLoaders = kConfig.gathered ? 32 : 1;
+    constexpr int kConverters = kTransposed ? kTransposingWarps : 4;
+    if (kStages > 0) ring.init(kNarrowStages > 0 ? kConverters : kLoaders, kShape.consumer_warps());
+    if (kNarrowStages > 0) narrow_ring.init(kLoaders, kConverters);
   }
 };
 
 struct Shared {
-  BuffersAfter<Control, Tile<kConfig.rows(), kVariant.head_dim>, kShape.tile_stages> q;
-  Stream<decltype(q), kConfig.k_tile_dim(), kShape.head_stages> keys;
-  Stream<decltype(keys), kConfig.v_tile_dim(), kShape.value_stages> values;
+  BuffersAfter<Control, Tile<kConfig.rows(), kConfig.q_tile_dim()>, kShape.tile_stages> q;
+  Stream<decltype(q), kConfig.k_tile_dim(), kShape.head_stages, false> keys;
+  Stream<decltype(keys), kConfig.v_tile_dim(), kShape.value_stages, true> values;
   BuffersAfter<decltype(values), Tile<kWarpRows, kConfig.out_dim()>,
                kConfig.stage_output ? kShape.consumer_warps() : 0>
       staging;

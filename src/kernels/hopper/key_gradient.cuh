@@ -95,8 +95,8 @@ FOVEATE_DEVICE void load(Shared& shared, const KeyGradientParams& params) {
         full.arrive_after_copies();
         if (member == 0 && left == work.blocks()) {
           const Window keys = held_window(item, Side::kKey);
-          load_next(shared.k_ring, shared.k, work.count(), inputs.k, keys);
-          load_next(shared.v_ring, shared.v, work.count(), inputs.v, keys);
+          load_next(shared.k_ring, shared.k, work.count(), inputs.k, keys, true);
+          load_next(shared.v_ring, shared.v, work.count(), inputs.v, keys, true);
         }
       }
     }

@@ -49,7 +49,10 @@ FOVEATE_DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b);
 // A word with its lowest `count` bits set; `count` may be any int.
 FOVEATE_DEVICE u32 low_bits(int count) { return __funnelshift_lc(~0U, 0, greater(count, 0)); }
 
-FOVEATE_DEVICE u32 swap_middle_bytes(u32 word) { return __byte_perm(word, 0, 0x3120); }
+// Each digit of `which` numbers a byte of `low` (0 to 3) or `high` (4 to 7).
+FOVEATE_DEVICE u32 pick_bytes(u32 low, u32 high, u32 which) {
+  return __byte_perm(low, high, which);
+}
 
 struct alignas(8) Pair {
   float low;

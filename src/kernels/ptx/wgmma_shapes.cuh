@@ -6,7 +6,8 @@
 
 namespace foveate::ptx {
 
-// d (64 x N, fp32) = a (64 x 16) * b (16 x N), plus d when `add` is set.
+// d (64 x N, fp32) = a (64 x 16) * b (16 x N), plus d when `add` is set. With e4m3 the depth is 32,
+// and neither operand can be transposed.
 template <Element kElement, int kN>
 struct Wgmma;
 
@@ -48,14 +49,19 @@ struct Wgmma;
 #define FOVEATE_TEXT_240 FOVEATE_TEXT_224 ",%112,%113,%114,%115,%116,%117,%118,%119"
 #define FOVEATE_TEXT_256 FOVEATE_TEXT_240 ",%120,%121,%122,%123,%124,%125,%126,%127"
 
-#define FOVEATE_ISSUE(N, TYPE, ADD, OPERANDS, ...)                                             \
+#define FOVEATE_ISSUE(N, DEPTH, TYPE, ADD, OPERANDS, ...)                                      \
   asm volatile("{.reg .pred p; setp.ne.b32 p, %" #ADD ", 0;"                                   \
-               "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE                 \
+               "wgmma.mma_async.sync.aligned.m64n" #N "k" #DEPTH ".f32." TYPE "." TYPE         \
                " {" FOVEATE_TEXT_##N "}, " OPERANDS ";}" : FOVEATE_D_##N : __VA_ARGS__)
 
-#define FOVEATE_ISSUE_EITHER(N, ...)                                                           \
-  if constexpr (kElement == Element::kFloat16) { FOVEATE_ISSUE(N, "f16", __VA_ARGS__); }       \
-  else { FOVEATE_ISSUE(N, "bf16", __VA_ARGS__); }
+#define FOVEATE_ISSUE_ANY(N, ADD, OPERANDS, TRANSPOSES, ...)                                   \
+  if constexpr (kElement == Element::kFloat16) {                                               \
+    FOVEATE_ISSUE(N, 16, "f16", ADD, OPERANDS TRANSPOSES, __VA_ARGS__);                        \
+  } else if constexpr (kElement == Element::kBFloat16) {                                       \
+    FOVEATE_ISSUE(N, 16, "bf16", ADD, OPERANDS TRANSPOSES, __VA_ARGS__);                       \
+  } else {                                                                                     \
+    FOVEATE_ISSUE(N, 32, "e4m3", ADD, OPERANDS, __VA_ARGS__);                                  \
+  }
 
 // I0 to I6 number the operands that follow the N / 2 accumulators.
 #define FOVEATE_WGMMA(N, I0, I1, I2, I3, I4, I5, I6)                                           \
@@ -63,15 +69,15 @@ struct Wgmma;
   struct Wgmma<kElement, N> {                                                                  \
     template <int kTransposeA, int kTransposeB>                                                \
     FOVEATE_DEVICE static void from_shared(float* d, u64 a, u64 b, int add) {                  \
-      FOVEATE_ISSUE_EITHER(N, I0, "%" #I1 ", %" #I2 ", p, 1, 1, %" #I3 ", %" #I4,              \
-                           "r"(add), "l"(a), "l"(b), "n"(kTransposeA), "n"(kTransposeB))       \
+      FOVEATE_ISSUE_ANY(N, I0, "%" #I1 ", %" #I2 ", p, 1, 1", ", %" #I3 ", %" #I4,             \
+                        "r"(add), "l"(a), "l"(b), "n"(kTransposeA), "n"(kTransposeB))          \
     }                                                                                          \
     template <int kTransposeB>                                                                 \
     FOVEATE_DEVICE static void from_registers(float* d, const u32* a, u64 b, int add) {        \
-      FOVEATE_ISSUE_EITHER(N, I0,                                                              \
-                           "{%" #I1 ",%" #I2 ",%" #I3 ",%" #I4 "}, %" #I5 ", p, 1, 1, %" #I6,  \
-                           "r"(add), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),       \
-                           "n"(kTransposeB))                                                   \
+      FOVEATE_ISSUE_ANY(N, I0,                                                                 \
+                        "{%" #I1 ",%" #I2 ",%" #I3 ",%" #I4 "}, %" #I5 ", p, 1, 1", ", %" #I6, \
+                        "r"(add), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),          \
+                        "n"(kTransposeB))                                                      \
     }                                                                                          \
   };
 

@@ -101,6 +101,9 @@ std::vector<Case> cases() {
           .untuned(),
       // The fused kernel parks four registers between tiles, outside its loop.
       Case("dynamic_mask", 128, 128).where(slots).untuned(),
+      Case("fp8_dim64", 64, 64).with(kQ, FOVEATE_FLOAT8_E4M3),
+      Case("fp8_dim128", 128, 128).with(kQ, FOVEATE_FLOAT8_E4M3),
+      Case("fp8_dim256", 256, 256).with(kQ, FOVEATE_FLOAT8_E4M3),
       Case("decode", 128, 128).decoding(),
       Case("paged_prefill", 128, 128).decoding(512),
       Case("paged_prefill_dim256", 256, 256).decoding(512),
@@ -144,9 +147,12 @@ TEST_P(HopperKernels, CompileCleanly) {
   Problem problem = GetParam().problem;
   const bool tuned = GetParam().tuned;
   expect_clean(forward_config(problem, kMultiprocessors), tuned);
+  if (const auto config = decode_config(problem, kMultiprocessors)) expect_clean(*config, tuned);
   if (problem.has(kWeights)) expect_clean(squares_config(problem), tuned);
-  if (problem.cached()) return;
+  if (problem.cached() || problem.fp8_inputs()) return;
   problem.direction = FOVEATE_BACKWARD;
+  if (const auto config = key_gradient_config(problem); config.fused) expect_clean(config, tuned);
+  problem.deterministic = true;
   expect_clean(query_gradient_config(problem), tuned);
   expect_clean(key_gradient_config(problem), tuned);
   if (problem.has(kDbias)) expect_clean(squares_config(problem), tuned);
@@ -183,8 +189,15 @@ TEST_F(SmallKernels, CompileCleanlyForADynamicMask) {
   for (const gpu::KernelSpec& spec : rehearsal.kernels) expect_clean(spec, true);
 }
 
+TEST_F(SmallKernels, AroundAFusedOneCompileCleanly) {
+  for (const bool after : {false, true}) {
+    expect_clean(spec_of(QueryPassConfig{Element::kBFloat16, 128, 128, after}), true);
+  }
+}
+
 TEST(HopperTiles, FitSharedMemoryAtEveryDim) {
   for (const Case& base : cases()) {
+    if (base.problem.fp8_inputs()) continue;  // its few dims are compiled above
     const bool cached = base.problem.cached();
     for (int head_dim = 8; head_dim <= (cached ? kMostForwardHeadDim : kMostDim); head_dim += 8) {
       for (int value_dim = 8; value_dim <= (cached ? kMostForwardValueDim : kMostDim);

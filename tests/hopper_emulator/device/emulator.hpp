@@ -2,6 +2,7 @@
 // compile quickly.
 #pragma once
 
+#include "kernels/common/element.hpp"
 #include "rules/portable.hpp"
 
 #pragma GCC visibility push(default)
@@ -90,7 +91,7 @@ struct Product {
     u64 a;  // unused if A is in registers
     u64 b;
     int n;
-    bool bfloat;
+    Element element;
     bool transpose_a;
     bool transpose_b;
     bool add;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <limits>
 #include <utility>
 
 #include "runtime/machine.hpp"
@@ -99,11 +100,18 @@ class Accumulator {
   std::array<float*, kLanes> registers_{};
 };
 
-// Gives floats indexed [depth][row of A or column of B].
-template <bool kBFloat>
-void widen(const Operand& from, bool transposed, float* to) {
-  const auto value = [](u16 bits) -> float {
-    if (kBFloat) return std::bit_cast<float>(u32{bits} << 16U);
+float from_e4m3(unsigned byte) {
+  if ((byte & 0x7fU) == 0x7fU) return std::numeric_limits<float>::quiet_NaN();
+  return static_cast<float>(std::bit_cast<_Float16>(
+             static_cast<u16>((byte & 0x80U) << 8U | (byte & 0x7fU) << 7U))) *
+         256;
+}
+
+// Gives floats indexed [depth][row of A or column of B]. Of e4m3, it takes one byte of each pair.
+void widen(const Operand& from, Element element, unsigned byte, bool transposed, float* to) {
+  const auto value = [element, byte](u16 bits) -> float {
+    if (element == Element::kBFloat16) return std::bit_cast<float>(u32{bits} << 16U);
+    if (element == Element::kE4m3) return from_e4m3(u32{bits} >> (8 * byte));
     return std::bit_cast<_Float16>(bits);
   };
   if (transposed) {
@@ -157,11 +165,12 @@ struct RunningProduct {
     require(b == read_b(), "operand B changed between a wgmma and its wait");
     static std::array<float, std::size_t{kDepth} * kRows> wide_a;
     static std::array<float, std::size_t{kDepth} * kMostColumns> wide_b;
-    const auto convert = form.bfloat ? widen<true> : widen<false>;
-    convert(a, form.transpose_a, wide_a.data());
-    convert(b, form.transpose_b, wide_b.data());
     if (!form.add) std::fill_n(accumulator->sums(), kRows * form.n, 0.0F);
-    multiply_add(wide_a.data(), wide_b.data(), accumulator->sums(), form.n);
+    for (unsigned byte = 0; byte < (form.element == Element::kE4m3 ? 2U : 1U); ++byte) {
+      widen(a, form.element, byte, form.transpose_a, wide_a.data());
+      widen(b, form.element, byte, form.transpose_b, wide_b.data());
+      multiply_add(wide_a.data(), wide_b.data(), accumulator->sums(), form.n);
+    }
     if (accumulator.use_count() == 1) accumulator->hand_back();
   }
 };

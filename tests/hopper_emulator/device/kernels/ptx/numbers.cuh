@@ -20,8 +20,12 @@ inline float power_of_two_below(float x) { return __builtin_ldexpf(1, __builtin_
 inline float rounded_product(float a, float b) { return a * b; }
 inline u32 low_bits(int count) { return static_cast<u32>((u64{1} << clamped(count, 0, 32)) - 1); }
 
-inline u32 swap_middle_bytes(u32 word) {
-  return (word & 0xff0000ffU) | (word >> 8U & 0xff00U) | (word << 8U & 0xff0000U);
+inline u32 pick_bytes(u32 low, u32 high, u32 which) {
+  u32 word = 0;
+  for (u32 i = 0; i < 4; ++i) {
+    word |= ((u64{high} << 32U | low) >> (which >> 4 * i & 7U) * 8 & 0xffU) << 8 * i;
+  }
+  return word;
 }
 
 struct alignas(8) Pair {

@@ -8,17 +8,16 @@ namespace foveate::ptx {
 template <Element kElement, int kN>
 struct Wgmma {
   static_assert(kN % 16 == 0 && kN >= 16 && kN <= 256);
-  static constexpr bool kBFloat = kElement == Element::kBFloat16;
 
   template <int kTransposeA, int kTransposeB>
   static void from_shared(float* d, u64 a, u64 b, int add) {
     emulator::wgmma(
-        {{a, b, kN, kBFloat, kTransposeA != 0, kTransposeB != 0, add != 0}, d, nullptr});
+        {{a, b, kN, kElement, kTransposeA != 0, kTransposeB != 0, add != 0}, d, nullptr});
   }
 
   template <int kTransposeB>
   static void from_registers(float* d, const u32* a, u64 b, int add) {
-    emulator::wgmma({{0, b, kN, kBFloat, false, kTransposeB != 0, add != 0}, d, a});
+    emulator::wgmma({{0, b, kN, kElement, false, kTransposeB != 0, add != 0}, d, a});
   }
 };
 
