@@ -32,6 +32,7 @@ QUICK = {
     "test_dynamic_mask_with_bad_index_data",
     "test_each_cache_kernel_briefly",
     "test_each_decoding_kernel_briefly",
+    "test_each_fp8_kernel_briefly",
     "test_each_kernel_briefly",
     "test_each_rule_s_kernel_briefly",
     "test_embedded_kernels_give_the_same_bits",

@@ -10,6 +10,7 @@ from test_dropout import *
 from test_dynamic_mask import *
 from test_flash_attn import *
 from test_flash_attn_cache import *
+from test_fp8 import *
 from test_hard_cases import *
 from test_index_data import *
 from test_layouts import *

@@ -15,8 +15,6 @@ from foveate.flash_attn import v3
 from fp8_oracle import FP8, call_of, check
 from harness import assert_same_bits
 
-pytestmark = pytest.mark.cpu_only
-
 DIMS = (64, 128, 256)
 SCALED = {"q": "bg", "k": "bg", "v": "bg"}
 SMALL = dense(2, 70, 135)
