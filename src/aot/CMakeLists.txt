@@ -10,6 +10,7 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 list(GET OpenMP_CXX_LIB_NAMES 0 openmp)
 target_compile_definitions(foveate_kernels PRIVATE FOVEATE_OPENMP_LIBRARY="${openmp}")
 add_library(foveate_overrides OBJECT embedded_edition.cpp without_cpu.cpp)
+set_property(TARGET foveate_overrides PROPERTY UNITY_BUILD OFF)  # each is linked by its own name
 foreach(target IN ITEMS foveate_kernels foveate_overrides)
   target_link_libraries(${target} PRIVATE foveate_host)
   target_compile_options(${target} PRIVATE -Wall -Wextra)

@@ -5,6 +5,9 @@ add_executable(foveate_cpu_tests
   cache_test.cpp case.cpp kernels_test.cpp plan_test.cpp reference.cpp rules_test.cpp variants.cpp
   vector_test.cpp)
 target_link_libraries(foveate_cpu_tests PRIVATE foveate_host foveate_test_options GTest::gtest_main)
+if(CMAKE_CROSSCOMPILING OR CMAKE_CXX_FLAGS MATCHES -fsanitize)
+  target_compile_definitions(foveate_cpu_tests PRIVATE SLOW_RUNS)
+endif()
 gtest_discover_tests(foveate_cpu_tests DISCOVERY_MODE PRE_TEST)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

@@ -158,7 +158,7 @@ CacheSpec random_cache(const Spec& spec, Dice& dice) {
 
 TEST_P(CpuCaches, RandomProblems) {
   Dice dice(GetParam().dtype);
-  for (int i = 0; i < 60 && !HasFailure(); ++i) {
+  for (int i = 0; i < kRandomProblems && !HasFailure(); ++i) {
     SCOPED_TRACE(i);
     Case given = make(dice.spec());
     given.problem().splits = dice.pick({0, 1, 2, 7});

@@ -12,6 +12,13 @@
 
 namespace foveate::cpu::test {
 
+// Sanitizers and an emulated processor each make a problem many times slower.
+#ifdef SLOW_RUNS
+constexpr int kRandomProblems = 20;
+#else
+constexpr int kRandomProblems = 60;
+#endif
+
 class OnEachVariant : public testing::TestWithParam<Variant> {
  protected:
   static const Kernels& kernels() { return *GetParam().kernels; }

@@ -30,7 +30,7 @@ int count_nan(const std::vector<double>& values) {
 
 TEST_P(CpuKernels, RandomProblems) {
   Dice dice(GetParam().dtype);
-  for (int i = 0; i < 60 && !HasFailure(); ++i) check_both(make(dice.spec()));
+  for (int i = 0; i < kRandomProblems && !HasFailure(); ++i) check_both(make(dice.spec()));
 }
 
 TEST_P(CpuKernels, ManyTilesOfOneHead) {

@@ -77,7 +77,7 @@ void add_random_rules(Case& given, Dice& dice) {
 
 TEST_P(CpuRules, RandomProblems) {
   Dice dice(GetParam().dtype);
-  for (int i = 0; i < 60 && !HasFailure(); ++i) {
+  for (int i = 0; i < kRandomProblems && !HasFailure(); ++i) {
     SCOPED_TRACE(i);
     Case given = make(dice.spec());
     add_random_rules(given, dice);
