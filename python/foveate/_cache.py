@@ -69,8 +69,9 @@ def attend(
         op = append_once_op if "k_new" in operands else read_op
         return out, op(q, k_cache, v_cache, out, *TAIL.flatten(operands, options))
     lse = _launch.forward_with_cache((q, k_cache, v_cache), out, operands, options, want_lse)
-    if changed:
-        torch._C._increment_version(changed)
+    for tensor in changed:
+        if not tensor.is_inference():  # PyTorch 2.4 takes neither these nor a list
+            torch.autograd.graph.increment_version(tensor)
     return out, lse
 
 

@@ -13,6 +13,9 @@ from foveate import _launch, _schema
 from foveate._operands import LEARNED, SCALES, Operands
 from foveate._options import Options
 
+# It may be unable to trace the question whether a torch.func transform is active.
+_OLDER_DYNAMO = torch.__version__ < "2.11"
+
 TAIL = _schema.Tail(
     (
         *("cu_seqlens_q", "cu_seqlens_k", "seqlens_q", "seqlens_k", "dropout_state"),
@@ -31,7 +34,7 @@ def forward(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """`_launch.forward`, as an op."""
     # The wrapper lets torch.func differentiate the op too.
-    op = _Forward.apply if torch._C._are_functorch_transforms_active() else forward_op
+    op = _Forward.apply if _is_transformed() else forward_op
     lengths = (None, None) if weights_lengths is None else (*weights_lengths, 0, 0)[:2]
     out, lse, weights = op(*inputs, *lengths, *TAIL.flatten(operands, options))
     return out, lse, None if weights_lengths is None else weights
@@ -51,6 +54,12 @@ def backward(
     op = backward_op if torch.compiler.is_compiling() else _Backward.apply  # Dynamo needs the op.
     dq, dk, dv, *learned = op(*arguments)
     return [dq, dk, dv, *(x if want else None for x, want in zip(learned, wanted, strict=True))]
+
+
+def _is_transformed() -> bool:
+    if _OLDER_DYNAMO and torch.compiler.is_compiling():
+        return False
+    return torch._C._are_functorch_transforms_active()
 
 
 def _forward(

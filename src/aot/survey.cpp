@@ -42,6 +42,7 @@ enum Twist : std::uint8_t {
   kHugeSoftcap,
   kKeepsFew,
   kMasksKeys,
+  kScalesFp8,
 };
 
 // One problem of a variant.
@@ -104,7 +105,8 @@ class Probe {
   void add_inputs_and_results() {
     const auto [sequences, len_q, len_k, heads, kv_heads] = sizes_;
     const auto add_with_gradient = [&](Operand operand, Operand gradient, const Shape& shape) {
-      add(operand, is("fp8_inputs") && operand != kOut ? FOVEATE_FLOAT8_E4M3 : dtype(), shape);
+      const bool widened = operand == kOut && dtype() == FOVEATE_FLOAT8_E4M3;
+      add(operand, widened ? FOVEATE_BFLOAT16 : dtype(), shape);
       if (backward()) add(gradient, dtype(), shape);
     };
     add_with_gradient(kQ, kDq, rows(len_q, heads, "head_dim"));
@@ -126,7 +128,7 @@ class Probe {
     constexpr i64 kPageSize = 16;
     const auto [sequences, len_q, len_k, heads, kv_heads] = sizes_;
     const auto add_side = [&](Operand cache, Operand fresh, i64 width) {
-      add(cache, is("fp8") ? FOVEATE_FLOAT8_E4M3 : dtype(),
+      add(cache, is("fp8_cache") ? FOVEATE_FLOAT8_E4M3 : dtype(),
           {sizes_.sequences, is("paged") ? kPageSize : sizes_.len_k, sizes_.kv_heads, width});
       if (with(kAppends)) add(fresh, dtype(), {sizes_.sequences, 1, sizes_.kv_heads, width});
     };
@@ -151,6 +153,10 @@ class Probe {
   void add_rule_tensors() {
     const auto [sequences, len_q, len_k, heads, kv_heads] = sizes_;
     const Shape scores{sequences, heads, len_q, len_k};
+    for (const auto& [scale, scaled] : {std::pair(kQScale, kQ), {kKScale, kK}, {kVScale, kV}}) {
+      const bool fp8 = given_.has(scaled) && given_.tensor(scaled).dtype == FOVEATE_FLOAT8_E4M3;
+      if (fp8 && with(kScalesFp8)) add(scale, FOVEATE_FLOAT32, {1, kv_heads});
+    }
     if (is("alibi")) add(kAlibiSlopes, FOVEATE_FLOAT32, {1, heads});
     if (is("sinks")) add(kSinks, FOVEATE_FLOAT32, {heads});
     if (is("sinks") && backward() && with(kMoreResults)) add(kDsinks, FOVEATE_FLOAT32, {heads});
@@ -172,7 +178,7 @@ class Probe {
 std::vector<Sizes> surveyed_sizes() {
   std::vector<Sizes> all;
   for (const i64 sequences : {1, 3, 300}) {
-    for (const i64 len_q : {1, 16, 48, 128, 192, 6144}) {
+    for (const i64 len_q : {1, 4, 16, 48, 128, 192, 6144}) {
       for (const i64 len_k : {i64{128}, i64{192}, i64{49152}}) {
         all.push_back({sequences, len_q, len_k, 1, 1});
         all.push_back({sequences, len_q, len_k, 32, 4});

@@ -38,7 +38,8 @@ constexpr std::string_view kAll = "forward backward cache dynamic_mask";
 constexpr std::string_view kFixed = "forward backward cache";  // all but the dynamic mask
 
 constexpr auto kKeys = std::to_array<Key>({
-    {"dtype", Kind::kDtype, kAll, [](P p) -> int { return p.dtype; }},
+    {"dtype", Kind::kDtype, kAll,
+     [](P p) -> int { return p.fp8_inputs() ? FOVEATE_FLOAT8_E4M3 : p.dtype; }},
     {"head_dim", Kind::kSize, kAll, [](P p) { return p.head_dim; }},
     {"value_dim", Kind::kSize, kAll, [](P p) { return p.value_dim; }},
     {"causal", Kind::kEither, kAll, [](P p) -> int { return p.band.right == 0; }},
@@ -53,17 +54,17 @@ constexpr auto kKeys = std::to_array<Key>({
     {"bias_gradient", Kind::kFlag, "backward", has<kDbias>, "bias"},
     {"dropout", Kind::kFlag, "forward backward", [](P p) -> int { return p.dropped_steps != 0; }},
     {"weights", Kind::kFlag, "forward", has<kWeights>},
-    {"fp8_inputs", Kind::kFlag, "forward", [](P p) -> int { return p.fp8_inputs(); }},
     {"unusual_scale", Kind::kFlag, kAll, has_unusual_scale},
     {"paged", Kind::kFlag, "cache", has<kPageTable>},
-    {"fp8", Kind::kFlag, "cache", [](P p) -> int { return p.fp8_cache(); }},
+    {"fp8_cache", Kind::kFlag, "cache", [](P p) -> int { return p.fp8_cache(); }},
     {"values_in_keys", Kind::kFlag, "cache", [](P p) -> int { return !p.has(kV); }},
     {"gradients", Kind::kEither, "dynamic_mask",
      [](P p) -> int { return p.direction == FOVEATE_BACKWARD; }},
 });
 
-constexpr std::array<std::string_view, 4> kDtypes{"", "fp32", "fp16", "bf16"};
-static_assert(FOVEATE_FLOAT32 == 1 && FOVEATE_FLOAT16 == 2 && FOVEATE_BFLOAT16 == 3);
+constexpr std::array<std::string_view, 6> kDtypes{"", "fp32", "fp16", "bf16", "", "fp8"};
+static_assert(FOVEATE_FLOAT32 == 1 && FOVEATE_FLOAT16 == 2 && FOVEATE_BFLOAT16 == 3 &&
+              FOVEATE_FLOAT8_E4M3 == 5);
 
 std::string spell(const Key& key, int value, const char* quote) {
   if (key.kind == Kind::kDtype) return concat(quote, kDtypes.at(value), quote);

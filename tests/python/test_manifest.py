@@ -56,16 +56,11 @@ def test_format_1_keeps_its_meaning():
         "merge",
     }
     assert found == {(name, text) for name in ("cpu", "sm_90a") for text in everywhere} | {
+        ("cpu", "forward dtype=fp8 head_dim=64 value_dim=64 causal=true window=false packed=false"),
         ("cpu", f"dynamic_mask {dynamic}"),
         ("sm_90a", f"cache {cache} values_in_keys=true"),
-        ("sm_90a", f"cache {cache} fp8=true values_in_keys=true"),
+        ("sm_90a", f"cache {cache} fp8_cache=true values_in_keys=true"),
     }
-
-
-def test_fp8_inputs_are_a_variant_of_their_own(path):
-    path.write_text(f"{SMALLEST}fp8_inputs = [false, true]\n")
-    found = contents.survey(read(path, ["cpu"]), jobs=1).variants
-    assert sum("fp8_inputs=true" in text for _, text in found) == len(found) / 2 == 8
 
 
 def test_keys_that_are_left_out(variants):
@@ -107,7 +102,7 @@ def test_the_command_line_replaces_the_architectures(variants):
     [
         ("head_dim =", "head_dims =", "table 1: head_dims: unknown key (did you mean head_dim?)"),
         ("modules", "module", "module: unknown key (did you mean modules?). The choices are form"),
-        ("bf16", "fp8", 'dtype: this release has no "fp8". The choices are fp16, bf16, fp32'),
+        ("bf16", "int4", 'dtype: this release has no "int4". The choices are fp16, bf16, fp32'),
         ("sm_90a", "sm_61", 'architectures: this release has no "sm_61"'),
         ("forward", "sideways", '"sideways". The choices are forward, backward, cache'),
         ("64,", '"64",', 'head_dim: "64" isn\'t valid; give it whole numbers from 1 to 65536'),
@@ -164,6 +159,7 @@ def test_a_huge_matrix_is_refused_without_expanding_it(complaint):
 
 def test_a_dry_run_lists_only_what_the_manifest_names(path, capsys, monkeypatch):
     monkeypatch.setenv("FOVEATE_NVRTC", "/nowhere")
+    monkeypatch.setenv("FOVEATE_TARGET", "compute_80")
     path.write_text(SMALLEST)
     assert main(["build", str(path), "--dry-run", "-o", str(path.parent / "out")]) == 0
     *rows, total = (line.split() for line in capsys.readouterr().out.splitlines())

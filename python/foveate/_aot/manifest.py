@@ -25,8 +25,8 @@ MOST_VARIANTS = 1000
 MERGE = "merge"  # the one module without variants
 
 _LARGEST_DIM = 65536
-_DTYPES = ("fp16", "bf16", "fp32")
-_LONG_DTYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32"}
+_DTYPES = ("fp16", "bf16", "fp32", "fp8")
+_LONG_DTYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float8_e4m3fn": "fp8"}
 _TOP_KEYS = ("format", "namespace", "architectures", "modules", "variants")
 
 Value = str | int

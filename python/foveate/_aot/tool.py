@@ -6,6 +6,7 @@ It is the library's own planner and compiler; src/aot/tool.cpp describes its com
 import dataclasses
 import functools
 import json
+import os
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
@@ -61,7 +62,11 @@ def release() -> Release:
 
 def survey(architecture: str, variants: Sequence[str]) -> list[dict[str, Any]]:
     """For each variant, its canonical `text` and its `kernels`, or else an `error`."""
-    answers: list[dict[str, Any]] = json.loads(_call("survey", architecture, *variants))
+    # The manifest alone decides, not settings that steer the planner on this machine.
+    neutral = {name: text for name, text in os.environ.items() if not name.startswith("FOVEATE_")}
+    answers: list[dict[str, Any]] = json.loads(
+        _call("survey", architecture, *variants, environment=neutral)
+    )
     return answers
 
 
@@ -77,10 +82,12 @@ def compiler_version() -> str:
     return _call("compiler", *_nvidia_wheels.library_folders()).decode()
 
 
-def _call(*arguments: str | Path) -> bytes:
+def _call(*arguments: str | Path, environment: dict[str, str] | None = None) -> bytes:
     program = KIT / "foveate_kernels"
     try:
-        done = subprocess.run([program, *arguments], capture_output=True, check=False)
+        done = subprocess.run(
+            [program, *arguments], env=environment, capture_output=True, check=False
+        )
     except OSError as error:
         raise BuildError(f"can't run {program}: {error.strerror}. Reinstall Foveate") from error
     if done.returncode != 0:

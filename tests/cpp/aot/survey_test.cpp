@@ -35,7 +35,13 @@ class Generator {
       return problem;
     }
     if (chance(3)) problem.band.chunk = 1;
-    for (const Operand operand : {kAlibiSlopes, kSinks, kMask, kBias}) add(problem, operand, 8);
+    for (const Operand operand : {kAlibiSlopes, kSinks}) add(problem, operand, 8);
+    if (chance(10)) {
+      problem.dtype = FOVEATE_BFLOAT16;
+      for (const Operand input : {kQ, kK, kV}) problem.layouts[input].dtype = FOVEATE_FLOAT8_E4M3;
+      return problem;
+    }
+    for (const Operand operand : {kMask, kBias}) add(problem, operand, 8);
     if (problem.has(kBias) && chance(2)) problem.layouts[kBias].dtype = FOVEATE_FLOAT32;
     if (chance(3)) {
       add(problem, kCacheSeqlens);
@@ -84,7 +90,7 @@ class Generator {
       if (problem.has(kSinks)) add(problem, kDsinks, 2);
       return problem;
     }
-    problem.splits = chance(6) ? size(64) : 0;
+    problem.splits = chance(6) && !problem.fp8_inputs() ? size(64) : 0;
     problem.batch_invariant = chance(6);
     if (problem.cached()) {
       for (const Operand operand : {kKNew, kCacheRows, kLeftpad}) add(problem, operand, 2);
