@@ -33,9 +33,11 @@ def attend(
     tensors = (*sources, *operands.values()) if operands else sources
     direct = _eager.is_direct(tensors)
     if not direct:
-        _operands.require_tensors(_by_name(sources) | operands)
+        _operands.require_tensors({**_by_name(sources), **operands})
     if sources[0].dtype == _operands.FP8:
-        _eager.refuse_derivatives(_by_name(sources) | operands, "FP8 inputs have no derivative")
+        _eager.refuse_derivatives(
+            {**_by_name(sources), **operands}, "FP8 inputs have no derivative"
+        )
     elif torch._C._is_any_autocast_enabled():
         sources = [_eager.autocast(source) for source in sources]
     if operands or options.dropout:
@@ -63,7 +65,7 @@ def backward_into(
 ) -> None:
     """Fills the `gradients` of the `inputs` q, k and v, outside autograd."""
     names = ("dq", "dk", "dv", "q", "k", "v", "out", "lse", "dout")
-    named = dict(zip(names, (*gradients, *inputs, out, lse, dout), strict=True)) | operands
+    named = dict(zip(names, (*gradients, *inputs, out, lse, dout), strict=True), **operands)
     _operands.require_tensors(named)
     if options.dropout and "dropout_state" not in operands:
         raise ValueError("dropout's state is missing; expected the one that forward used")

@@ -193,7 +193,7 @@ FOVEATE_DEVICE void sum_rows(const KeyRun& run, const MovedRows& rows, int key, 
                              const int* links) {
   using Row = RowUnits<kDim>;
   constexpr bool kWide = kConfig.element == Element::kFloat32;
-  constexpr Element kNarrow = kWide ? Element::kFloat16 : kConfig.element;
+  constexpr Element kNarrow = kWide ? Element::kFloat16 : Element(kConfig.element);
   constexpr int kInFlight = 4;
   const float start = run.sequence.faulty != 0 ? ptx::not_a_number() : 0;
   FOVEATE_NO_UNROLL

@@ -17,7 +17,8 @@ class DecodeWarp {
   static constexpr int kKeyBytes = kConfig.row_bytes(kVariant.head_dim);
   static constexpr int kValueBytes = kConfig.row_bytes(kVariant.value_dim);
   // FP8 widens to fp16 in one instruction, and weights fit that too.
-  static constexpr Element kWeight = kVariant.fp8 ? Element::kFloat16 : kVariant.element;
+  // NVRTC 12.1 needs the cast.
+  static constexpr Element kWeight = kVariant.fp8 ? Element::kFloat16 : Element(kVariant.element);
 
   struct Tiles {
     Tile<kKeys, kKeyBytes / 2> k;
