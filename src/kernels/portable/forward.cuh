@@ -45,7 +45,8 @@ FOVEATE_DEVICE void attend(const ForwardParams& params, const WorkItem& item) {
   each_block(common, item, [&](const Block& block, const Stage& stage) {
     Striped<Scores> weights = dots_of(q, stage.heads());
     each_stripe([&](int stripe) {
-      logits[stripe].apply(weights[stripe], StripeBlock{block, common, item, stripe});
+      apply_rules(logits[stripe], weights[stripe], {block, common, item, stripe},
+                  [](Cell, float) {});
     });
     each_stripe([&](int stripe) {
       softmax[stripe].absorb(weights[stripe], logits[stripe].units());

@@ -79,17 +79,19 @@ FOVEATE_DEVICE Both<Row> rows_of(const CommonParams& params, const WorkItem& ite
   return kernels::thread_rows(item, kSide, stripe_row(stripe), pack_of(params));
 }
 
-// The rules for the warp's rows. With keys for rows, Logits::enter is yet to come.
+// The rules for a stripe's rows. With keys for rows, Logits::enter is yet to come.
+FOVEATE_DEVICE Logits logits_for(const CommonParams& params, const WorkItem& item, int stripe) {
+  const Both<Row> rows = rows_of(params, item, stripe);
+  Logits logits(params.scores);
+  logits.begin(item.visibility(params.schedule.tiling.band), rows, item.columns);
+  if (kSide == Side::kQuery) {
+    logits.enter(item.sequence, {{rows[0].position.head, rows[1].position.head}});
+  }
+  return logits;
+}
+
 FOVEATE_DEVICE Striped<Logits> logits_for(const CommonParams& params, const WorkItem& item) {
-  return striped([&](int stripe) {
-    const Both<Row> rows = rows_of(params, item, stripe);
-    Logits logits(params.scores);
-    logits.begin(item.visibility(params.schedule.tiling.band), rows, item.columns);
-    if (kSide == Side::kQuery) {
-      logits.enter(item.sequence, {{rows[0].position.head, rows[1].position.head}});
-    }
-    return logits;
-  });
+  return striped([&](int stripe) { return logits_for(params, item, stripe); });
 }
 
 // Its item stays in shared memory, which spares registers.

@@ -15,7 +15,7 @@ FOVEATE_DEVICE void find_weights_and_slopes(Scores& weights, Scores& slopes, con
     return survivors.keep(cell, x) * logits.survivor_scale() - terms.delta(cell);
   };
   constexpr bool kThroughCap = kVariant.softcap && kConfig.pass != Pass::kBiasGradient;
-  logits.apply(weights, block, [&](Cell cell, float cap_slope) {
+  apply_rules(logits, weights, block, [&](Cell cell, float cap_slope) {
     float& x = slopes.value[cell.index];
     if (kThroughCap) x = centred(x, cell) * cap_slope;
   });

@@ -12,7 +12,7 @@ static_assert(kStripes == 1 && kShape.slices == 1);
 FOVEATE_DEVICE void add_item(const SquaresParams& params, const WorkItem& item, Scores& sums) {
   const CommonParams& common = params.common;
   const Both<Row> rows = rows_of(common, item, 0);
-  const Logits logits = logits_for(common, item)[0];
+  const Logits logits = logits_for(common, item, 0);
   kernels::RowTerms terms{};
   FOVEATE_UNROLL
   for (int half = 0; half < 2; ++half) {

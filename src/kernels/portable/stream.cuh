@@ -19,6 +19,7 @@ struct Block {
   int column = -1;  // negative: there is none
   int member = 0;
   bool masked = false;  // the mask hides part of it
+  bool edge = true;     // the band or the length may hide part of it from the wave
 
   FOVEATE_DEVICE explicit operator bool() const { return column >= 0; }
   FOVEATE_DEVICE int query_head(const CommonParams& params, const WorkItem& item) const {
@@ -55,6 +56,18 @@ struct StripeBlock : Block {
     return {block.scores + first, block.lives + first};
   }
 };
+
+// Logits::apply. Where there is only a band, that has nothing to do inside it, and the rare block
+// at its edge works the rows' ranges out afresh. They then take no registers in between.
+template <class OnCap>
+FOVEATE_DEVICE void apply_rules(const Logits& logits, Scores& dots, const StripeBlock& block,
+                                OnCap on_cap) {
+  if constexpr (!kVariant.plain() || kVariant.folded != kernels::Folded::kScale) {
+    logits.apply(dots, block, on_cap);
+  } else if (block.edge) {
+    logits_for(block.params, block.item, block.stripe).apply(dots, block);
+  }
+}
 
 // Gives an item's blocks, last first, without those that a mask empties. Every warp has its own.
 class Walk {
@@ -135,10 +148,12 @@ class Loader {
     const rules::Sequence& sequence = item.sequence;
     const int head = kSide == Side::kKey ? item.head * params.group_size
                                          : item.head * pack_of(params) / params.group_size;
+    const int row = sequence.extent(opposite(kSide)).start + Sources<kColumns>::row(0);
     const kernels::Position first{kConfig.paged ? 0 : sequence.batch_of(opposite(kSide)), head,
-                                  kConfig.paged ? 0 : sequence.extent(opposite(kSide)).start};
-    heads_ = head_input().at(first);
-    values_ = kConfig.streams_values() ? value_input().at(first) : nullptr;
+                                  kConfig.paged ? 0 : row};
+    const int byte = copied_column() * (kVariant.fp8 ? 1 : kElementBytes);
+    heads_ = head_input().at(first) + byte;
+    values_ = kConfig.streams_values() ? value_input().at(first) + byte : nullptr;
     // Keys before the window may lie on pages that have been freed.
     if (kConfig.gathers) {
       live_ = live_.meet(rules::live_keys(sequence, params.schedule.tiling.band, 0));
@@ -152,12 +167,17 @@ class Loader {
     for (int i = 0; i < heads.kCount; ++i) {
       const int column = block.column + heads.row(i);
       const bool live = column < live_.end && (!kConfig.gathers || column >= live_.begin);
-      rules::Slot slot{0, column};
+      rules::Slot slot{0, 0};
       if (kConfig.paged && live) slot = params_.pages.locate(item_.sequence, column);
+      // Unsigned factors, and a step from row to row, spare most of the 64-bit products.
       const auto source = [&](const char* first, const Input& input) {
-        const Input from{first, input.batch_stride, input.head_stride, input.row_stride};
         const bool missing = slot.entry < 0;
-        return Source{from.at({slot.entry, block.member, slot.row}), live && !missing, missing};
+        const i64 offset =
+            kConfig.paged
+                ? wide(slot.entry) * input.batch_stride + wide(slot.row) * input.row_stride
+                : wide(block.member) * input.head_stride + wide(block.column) * input.row_stride;
+        return Source{first + offset + (kConfig.paged ? 0 : i * (kRowStep * input.row_stride)),
+                      live && !missing, missing};
       };
       heads.of[i] = source(heads_, head_input());
       if (kConfig.streams_values()) values.of[i] = source(values_, value_input());
@@ -167,6 +187,8 @@ class Loader {
   }
 
  private:
+  FOVEATE_DEVICE static i64 wide(int index) { return static_cast<u32>(index); }
+
   FOVEATE_DEVICE const Input& head_input() const {
     return kSide == Side::kKey ? params_.q : params_.k;
   }
@@ -177,17 +199,18 @@ class Loader {
   const CommonParams& params_;
   const WorkItem& item_;
   Range live_;
-  const char* heads_;
+  const char* heads_;  // the thread's own part of the sequence's first block, or of page 0
   const char* values_;
 };
 
-// The columns that any of the wave's rows sees. A missing page must reach every row, so a kernel
-// that gathers passes over no block.
-FOVEATE_DEVICE Range wave_reach(const CommonParams& params, const WorkItem& item) {
+// What the wave's rows see. A missing page must reach every row, so a kernel that gathers passes
+// over no block.
+FOVEATE_DEVICE rules::Reach wave_reach(const CommonParams& params, const WorkItem& item) {
   constexpr int kWaveRows = wave::kWarps * kStripes * kStripeRows;
-  if (kConfig.gathers) return {0, kMaxRows};
   const int first = item.row + stripe_row(0) / kWaveRows * kWaveRows;
-  return item.visibility(params.schedule.tiling.band).reach(kSide, {first, first + kWaveRows}).any;
+  const Range tokens{first / pack_of(params), ceil_div(first + kWaveRows, pack_of(params))};
+  const rules::Reach reach = item.visibility(params.schedule.tiling.band).reach(kSide, tokens);
+  return {kConfig.gathers ? Range{0, kMaxRows} : reach.any, reach.all.meet(item.columns)};
 }
 
 // Calls `use(block, stage)` for each block that the wave sees, while the next are on their way.
@@ -197,7 +220,7 @@ FOVEATE_DEVICE void each_block(const CommonParams& params, const WorkItem& item,
                                Use use) {
   constexpr int kLast = kShape.stages - 1;
   const Loader loader(params, item);
-  const Range seen = wave_reach(params, item);
+  const rules::Reach reach = wave_reach(params, item);
   Walk walk(params, item);
   Block ahead[kShape.stages];
   FOVEATE_NO_UNROLL
@@ -215,8 +238,9 @@ FOVEATE_DEVICE void each_block(const CommonParams& params, const WorkItem& item,
       __syncthreads();
     }
     stage = stage == kLast ? 0 : stage + 1;
-    const Block block = ahead[0];
-    if (block && block.column < seen.end && block.column + kColumns > seen.begin) {
+    Block block = ahead[0];
+    block.edge = !reach.all.covers({block.column, block.column + kColumns});
+    if (block && block.column < reach.any.end && block.column + kColumns > reach.any.begin) {
       use(block, Stage(stage));
     }
     bool more = kLast == 0 && block;

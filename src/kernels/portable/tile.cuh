@@ -52,6 +52,11 @@ struct Source {
 constexpr int kRowStep = kShape.threads() / 8;
 static_assert(kRowStep % 8 == 0, "a thread's rows are swizzled alike");
 
+constexpr int kUnitColumns = 16 / kElementBytes;
+
+// The thread's first column. A Source that is to be copied points there.
+FOVEATE_DEVICE int copied_column() { return static_cast<int>(threadIdx.x % 8) * kUnitColumns; }
+
 template <int kRows>
 struct Sources {
   static constexpr int kCount = ceil_div(kRows, kRowStep);
@@ -116,14 +121,12 @@ struct Tile {
   }
 
  private:
-  static constexpr int kUnitColumns = 16 / kElementBytes;
-
   // Sixteen bytes of the tile.
   struct Unit {
     Source source;
     u32 to;
-    int column;
-    int count;  // of the columns that are read
+    int column;  // of the panel
+    int count;   // of the columns that are read
     bool exists;
 
     template <bool kNarrow>
@@ -138,12 +141,12 @@ struct Tile {
     const int i = index / kPanels;
     const int panel = index % kPanels;
     const u32 chunk = threadIdx.x % 8;
-    const int column = (8 * panel + static_cast<int>(chunk)) * kUnitColumns;
+    const int column = 8 * panel * kUnitColumns + copied_column();
     const bool whole_panel = (panel + 1) * 8 * kUnitColumns <= kDim;
     const int count = whole_panel ? kUnitColumns : clamped(kDim - column, 0, int{kUnitColumns});
     return {sources.of[i],
-            offset(sources.row(0), 16 * chunk, i * kRowStep / 8, panel * kPanelBytes), column,
-            sources.of[i].wanted ? count : 0,
+            offset(sources.row(0), 16 * chunk, i * kRowStep / 8, panel * kPanelBytes),
+            8 * panel * kUnitColumns, sources.of[i].wanted ? count : 0,
             (whole_panel || column < padded(kDim)) &&
                 ((i + 1) * kRowStep <= kRows || sources.row(i) < kRows)};
   }
@@ -156,14 +159,15 @@ class Held {
   FOVEATE_DEVICE Held(const CommonParams& params, const WorkItem& item, const Input& input,
                       u32 start)
       : tile_{start} {
-    const auto source = [&](int row_in_tile) {
+    const auto source = [&](int row_in_tile, int column = 0) {
       const Row row(item, kSide, row_in_tile, pack_of(params));
-      return Source{input.at(row.position), row.used};
+      return Source{input.at(row.position) + i64{column} * kElementBytes, row.used};
     };
     if constexpr (kShape.staged) {
       Sources<kShape.rows()> sources;
       FOVEATE_UNROLL
-      for (int i = 0; i < sources.kCount; ++i) sources.of[i] = source(sources.row(i));
+      for (int i = 0; i < sources.kCount; ++i)
+        sources.of[i] = source(sources.row(i), copied_column());
       tile_.fill(sources);
     } else {
       each_stripe([&](int stripe) {
