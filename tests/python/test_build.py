@@ -198,6 +198,15 @@ def test_gpu_kernels_are_embedded_and_compiled_once(tmp_path, cache, capsys):
     )
 
 
+def test_a_library_for_amd_needs_no_nvrtc_to_build(tmp_path, cache, monkeypatch, capsys):
+    monkeypatch.setenv("FOVEATE_NVRTC", "/nowhere")
+    status = build(tmp_path, MERGING, "--arch", "gfx942")
+    if "clang, which compiles the kernels for AMD GPUs, wasn't found" in capsys.readouterr().err:
+        pytest.skip("needs clang")
+    assert status == 0
+    assert b"amdgcn-amd-amdhsa--gfx942" in (tmp_path / "out/lib/libmine.so").read_bytes()
+
+
 def test_bundles_are_written_in_format_1():
     images = {"a": b"first image\n", "b": b"the second\n"}
     kernels = {tool.Kernel("", "", key * 64, ""): image for key, image in images.items()}

@@ -148,6 +148,7 @@ def test_other_encodings_are_refused(complaint):
 def test_bad_options_are_refused(complaint):
     assert '--arch: this release has no "h100"' in complaint(SMALLEST, "--arch", "h100")
     assert "the CPU needs none" in complaint(SMALLEST, "--arch", "cpu", "--bundle")
+    assert "no kernels for `forward dtype=bf16" in complaint(SMALLEST, "--arch", "sm_75")
     assert "--jobs is 0" in complaint(SMALLEST, "--jobs", "0")
 
 
@@ -172,6 +173,16 @@ def test_a_dry_run_lists_only_what_the_manifest_names(path, capsys, monkeypatch)
         ("dtype=bf16", "head_dim=128"),
     }
     assert [*path.parent.iterdir()] == [path]
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_86", "sm_120", "gfx942"])
+def test_other_gpus_get_only_their_own_kernels(path, architecture):
+    modules = ["forward", "backward", "cache", "merge"]
+    once = {"causal": [True], "window": [False], "packed": [False]}
+    path.write_text(manifest(modules=modules, dtype=["fp16"], head_dim=[64], **once))
+    kernels = contents.survey(read(path, [architecture]), jobs=1).kernels
+    assert {kernel.target for kernel in kernels} == {architecture}
+    assert {text.split()[0] for texts in kernels.values() for text in texts} == set(modules)
 
 
 def test_a_recording_is_compact_and_covers_exactly_what_was_used(variants):

@@ -83,7 +83,8 @@ def _build(arguments: argparse.Namespace) -> None:
     output.check_folder(arguments.output_dir)
     if not arguments.bundle:
         library.linker()
-    compiler = tool.compiler_version() if held.kernels else None
+    for_nvidia = any(kernel.target.startswith("sm_") for kernel in held.kernels)
+    compiler = tool.compiler_version() if for_nvidia else None
     images, compiled = _compile(held, arguments.jobs)
     bundle = contents.pack(images, tool.release().sources)
     if arguments.bundle:
