@@ -9,7 +9,7 @@ Clock = Callable[[Callable[[], object]], list[float]]
 """Runs a call several times, and gives samples of the seconds that it takes."""
 
 _SAMPLES = 6
-_LONG_SAMPLES = 2
+_LONG_SAMPLES = 3
 _REST_SECONDS = 0.05
 _FLUSH_BYTES = 256 << 20  # several times any GPU's L2 cache
 _HEAD_START_CYCLES = 4_000_000
