@@ -16,6 +16,7 @@ from manual import PAGES, ROOT, SIGNATURES, blocks, quoted, rows, section
 
 # Pages whose Python blocks run in order as one program. Those of other pages need only parse.
 RUNNABLE = (
+    "README.md",
     "distributed.md",
     "dynamic-mask.md",
     "flash-attention.md",

@@ -8,7 +8,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import foveate
-from foveate import _ops, flash_attn
+from foveate import _ops, flash_attn, flash_dma
 from foveate._options import make_options
 from foveate.flash_attn import v2_5, v3
 from harness import assert_same_bits
@@ -59,6 +59,17 @@ def older_and_newer_flash_attn_func(q, k, v):
     return v3.flash_attn_func(v2_5.flash_attn_func(q, k, v, causal=True), k, v, causal=True)
 
 
+def flash_dmattn_func(q, k, v):
+    return flash_dma.flash_dmattn_func(q, k, v, attn_bias=v[..., :1].permute(0, 2, 3, 1))
+
+
+def dynamic_mask_cache(q, k, v):
+    q, k, v = (x.detach() for x in (q, k, v))
+    cache = foveate.DynamicMaskCache(q.size(0), 2, 64, keep=5, dtype=torch.bfloat16)
+    cache.attend(q, k, v, v[..., 0].mT)
+    return cache.attend(q[:, :1], k[:, :1], v[:, :1], k[:, :1, :, 0].mT)
+
+
 NATIVE = (
     attention,
     summarize_mask,
@@ -67,7 +78,13 @@ NATIVE = (
     dynamic_mask_attention,
     scaled_dot_product_attention,
 )
-OPS = (*NATIVE, flash_attn_varlen_func, older_and_newer_flash_attn_func)
+OPS = (
+    *NATIVE,
+    flash_attn_varlen_func,
+    older_and_newer_flash_attn_func,
+    flash_dmattn_func,
+    dynamic_mask_cache,
+)
 
 
 def make_inputs(batch=3, length=9, device="cpu", seed=0):
@@ -91,7 +108,8 @@ def assert_same(function, op, inputs):
 @pytest.mark.parametrize("op", OPS)
 def test_one_graph_serves_all_shapes(op):
     torch.compiler.reset()
-    compiled = torch.compile(op, backend="aot_eager", fullgraph=True, dynamic=True)
+    backend = "aot_eager" if op in NATIVE else "eager"  # The rest only call those.
+    compiled = torch.compile(op, backend=backend, fullgraph=True, dynamic=True)
     assert_same(compiled, op, make_inputs())
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_same(compiled, op, make_inputs(5, 70))

@@ -1,0 +1,64 @@
+"""The manual's references leave out nothing that is public."""
+
+import inspect
+import re
+
+import pytest
+
+import foveate
+from foveate import flash_dma
+from manual import PAGES, ROOT, SIGNATURES, quoted, rows, section
+
+HEADER = re.sub(r"/\*.*?\*/", "", (ROOT / "include/foveate/foveate.h").read_text(), flags=re.DOTALL)
+STRUCTS = dict(re.findall(r"typedef struct (\w+) \{(.*?)\}", HEADER, re.DOTALL))
+
+
+def public_names(module):
+    for name in module.__all__:
+        value = getattr(module, name)
+        if inspect.ismodule(value):
+            yield from public_names(value)
+        elif callable(value):
+            yield f"{module.__name__}.{name}"
+
+
+def test_every_public_function_has_its_signature_on_some_page():
+    """`foveate.flash_attn` has FlashAttention's, which test_flash_attn_signatures.py checks."""
+    assert {*public_names(foveate), *public_names(flash_dma)} <= set(SIGNATURES)
+
+
+def test_the_c_functions():
+    declared = re.findall(r"^FOVEATE_API (.*?);", HEADER, re.DOTALL | re.MULTILINE)
+    stated = [row[0].strip("`") for row in rows(section(PAGES["c-reference.md"], "Functions"))[1:]]
+    assert sorted(stated) == sorted(" ".join(x.split()) for x in declared)
+
+
+@pytest.mark.parametrize("name", STRUCTS)
+def test_the_c_structs(name):
+    fields = re.findall(r"\s*([^;]+) (\w+)(\[\w+\])?;", STRUCTS[name])
+    table = rows(section(PAGES["c-reference.md"], name))[1:]
+    stated = {field: row[1].strip("`") for row in table for field in quoted(row[0])}
+    assert stated == {field: kind + extent for kind, field, extent in fields}
+
+
+def test_the_c_constants():
+    declared = dict(re.findall(r"(FOVEATE_\w+) = (\d+)", HEADER))
+    constants = section(PAGES["c-reference.md"], "Constants")
+    assert set(re.findall(r"FOVEATE_\w+", constants)) == set(declared)
+    assert set(re.findall(r"\| `(FOVEATE_\w+)` \| (\d+)", constants)) <= set(declared.items())
+
+
+def test_the_table_of_features():
+    header, *table = rows(section(PAGES["features.md"], "Features"))
+    declared = re.findall(r"^  (k\w+),", (ROOT / "src/core/features.hpp").read_text(), re.MULTILINE)
+    assert sorted(row[1].strip("`") for row in table) == sorted(declared)
+
+    served = {}
+    for path in (ROOT / "src").rglob("backend.cpp"):
+        name, rest = re.search(r'kBackend\{\s*"(\w+)"(.*?);', path.read_text(), re.DOTALL).groups()
+        served[name] = set(re.findall(r"Feature::(\w+)", rest))
+    stated = {
+        name.strip("`"): {row[1].strip("`") for row in table if row[column] != "no"}
+        for column, name in enumerate(header[2:], 2)
+    }
+    assert stated == served
