@@ -107,7 +107,7 @@ def _use_backend(request):
             torch.cuda.empty_cache()  # workers share the GPU
 
 
-@pytest.fixture(params=["cpu", *(f"cpu-{name}" for name in INSTRUCTION_SETS), GPU])
+@pytest.fixture(params=[*(f"cpu-{name}" for name in INSTRUCTION_SETS), GPU])
 def backend(request):
     yield from _use_backend(request)
 
