@@ -27,9 +27,11 @@ struct Spans {
   int size;  // in queries; a multiple of SlotBlock::kSize that is at least `keep`
   int lead;  // the slots for the first span's incumbents; at most `size`
 
-  FOVEATE_SHARED constexpr int first_slot(int span) const {
-    return span == 0 ? 0 : lead + (2 * span - 1) * size;
+  // Of the span that follows this many queries.
+  FOVEATE_SHARED constexpr int first_slot_after(int queries) const {
+    return queries == 0 ? 0 : lead + 2 * queries - size;
   }
+  FOVEATE_SHARED constexpr int first_slot(int span) const { return first_slot_after(span * size); }
   FOVEATE_SHARED constexpr int span_of(int slot) const { return (slot - lead + size) / (2 * size); }
 };
 

@@ -72,13 +72,12 @@ FOVEATE_DEVICE int find_key(const PackParams& params, const KeyRun& run, Range s
     const Range arrivals = run.arrivals(span);
     const int start = spans.first_slot(span) + incumbents_of(params, run, span).size;
     if (slots.meet({start, start + arrivals.size()}).empty()) continue;
-    count_through(
-        arrivals.size(), slots.end - start, shared.totals,
-        [&](int i) { return expiries[arrivals.begin + i] > arrivals.begin + i; },
-        [&](int i, bool admitted, int before) {
-          if (!admitted || !slots.holds(start + before)) return;
-          shared.keys[start + before - slots.begin] = arrivals.begin + i;
-        });
+    const auto admitted = [&](int i, int expiry) { return expiry > arrivals.begin + i; };
+    count_through(expiries + arrivals.begin, arrivals.size(), slots.end - start, shared.totals,
+                  admitted, [&](int i, int expiry, int before) {
+                    if (!admitted(i, expiry) || !slots.holds(start + before)) return;
+                    shared.keys[start + before - slots.begin] = arrivals.begin + i;
+                  });
   }
   return shared.keys[threadIdx.x];
 }
@@ -187,68 +186,85 @@ extern "C" __global__ void __launch_bounds__(kPackThreads)
   copy_rows<kConfig.value_dim>(run, params.v, own, shared.keys + (own.begin - slots.begin));
 }
 
-// For the four threads of a key. The copies are added in fp32, in a fixed order.
-template <int kDim>
-FOVEATE_DEVICE void sum_rows(const KeyRun& run, const MovedRows& rows, int key, int home,
-                             const int* links) {
-  using Row = RowUnits<kDim>;
-  constexpr bool kWide = kConfig.element == Element::kFloat32;
-  constexpr Element kNarrow = kWide ? Element::kFloat16 : Element(kConfig.element);
-  constexpr int kInFlight = 4;
-  const float start = run.sequence.faulty != 0 ? ptx::not_a_number() : 0;
-  FOVEATE_NO_UNROLL
-  for (int first = ptx::lane() % 4; first < Row::kCount; first += 4 * kInFlight) {
-    ptx::Pair sums[kInFlight][4];
+// A unit of a row, in fp32.
+class UnitSum {
+ public:
+  FOVEATE_DEVICE explicit UnitSum(float start) {
     FOVEATE_UNROLL
-    for (int i = 0; i < 4 * kInFlight; ++i) sums[i / 4][i % 4] = {start, start};
-    for (int slot = home; slot >= 0;) {
-      const char* row = slot_row(run, rows, slot);
-      slot = links[slot];
-      ptx::Words units[kInFlight] = {};
-      FOVEATE_UNROLL
-      for (int i = 0; i < kInFlight; ++i) {
-        if (first + 4 * i < Row::kCount) units[i] = ptx::load_global(unit_at(row, first + 4 * i));
-      }
-      FOVEATE_UNROLL
-      for (int i = 0; i < 4 * kInFlight; ++i) {
-        const u32 word = units[i / 4].word[i % 4];
-        const ptx::Pair pair =
-            kWide ? ptx::Pair{__uint_as_float(word), 0} : ptx::unpack<kNarrow>(word);
-        sums[i / 4][i % 4].low += pair.low;
-        sums[i / 4][i % 4].high += pair.high;
-      }
-    }
+    for (ptx::Pair& sum : sums_) sum = {start, start};
+  }
+
+  FOVEATE_DEVICE void add(const ptx::Words& x) {
     FOVEATE_UNROLL
-    for (int i = 0; i < kInFlight; ++i) {
-      ptx::Words x;
-      FOVEATE_UNROLL
-      for (int j = 0; j < 4; ++j) {
-        const ptx::Pair& sum = sums[i][j];
-        x.word[j] = kWide ? __float_as_uint(sum.low) : ptx::pack<kNarrow>(sum.low, sum.high);
-      }
-      if (first + 4 * i < Row::kCount)
-        Row::store(rows.keys.at(run.position(key)), first + 4 * i, x);
+    for (int i = 0; i < 4; ++i) {
+      const ptx::Pair pair =
+          kWide ? ptx::Pair{__uint_as_float(x.word[i]), 0} : ptx::unpack<kNarrow>(x.word[i]);
+      sums_[i] = {sums_[i].low + pair.low, sums_[i].high + pair.high};
     }
   }
-}
 
-extern "C" __global__ void __launch_bounds__(kUnpackThreads)
+  FOVEATE_DEVICE ptx::Words rounded() const {
+    ptx::Words x;
+    FOVEATE_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const ptx::Pair& sum = sums_[i];
+      x.word[i] = kWide ? __float_as_uint(sum.low) : ptx::pack<kNarrow>(sum.low, sum.high);
+    }
+    return x;
+  }
+
+ private:
+  static constexpr bool kWide = kConfig.element == Element::kFloat32;
+  static constexpr Element kNarrow = kWide ? Element::kFloat16 : Element(kConfig.element);
+
+  ptx::Pair sums_[4];
+};
+
+// A thread follows a key's copies, in order, for one unit of its dk or dv. Each step waits for
+// memory, so the score's gradient is summed on the same walk.
+extern "C" __global__ void __launch_bounds__(kUnpackThreads, kUnpackingBlocks)
     foveate_unpack_gradients(const __grid_constant__ UnpackParams params) {
+  using KeyRow = RowUnits<kConfig.head_dim>;
+  using ValueRow = RowUnits<kConfig.value_dim>;
+  constexpr int kUnits = KeyRow::kCount + ValueRow::kCount;
   const Selection& selection = params.selection;
   const KeyRun run(selection);
-  const int key = run.first + static_cast<int>(threadIdx.x) / 4;
-  if (key >= run.sequence.k.span) return;
-  const int home = key < run.length ? run.by_key(selection.homes)[key] : -1;
-  const int* links = run.by_slot(selection.links);
-  sum_rows<kConfig.head_dim>(run, params.dk, key, home, links);
-  sum_rows<kConfig.value_dim>(run, params.dv, key, home, links);
-
-  if (params.dscores.data == nullptr || threadIdx.x % 4 != 0) return;
-  float sum = run.sequence.faulty != 0 ? ptx::not_a_number() : 0;
-  for (int slot = home; slot >= 0; slot = links[slot]) {
-    sum += selection.lifetimes.block(run.in_slots(), run.head, slot).gradients[slot % kKeyRun];
+  int* homes = ptx::dynamic_shared<int[kKeyRun]>();
+  if (threadIdx.x < kKeyRun) {
+    const int key = run.thread_key();
+    homes[threadIdx.x] = key < run.length ? run.by_key(selection.homes)[key] : -1;
   }
-  *params.dscores.at(run.position(key)) = sum;
+  __syncthreads();
+
+  const int* links = run.by_slot(selection.links);
+  const rules::SlotBlock* blocks = &selection.lifetimes.block(run.in_slots(), run.head, 0);
+  const float start = run.sequence.faulty != 0 ? ptx::not_a_number() : 0;
+  const int tasks = lesser(run.sequence.k.span - run.first, kKeyRun) * kUnits;
+  FOVEATE_NO_UNROLL
+  for (int task = static_cast<int>(threadIdx.x); task < tasks; task += kUnpackThreads) {
+    const bool of_keys = task % kUnits < KeyRow::kCount;
+    const bool with_score = task % kUnits == 0 && params.dscores.data != nullptr;
+    const int unit = task % kUnits - (of_keys ? 0 : KeyRow::kCount);
+    const MovedRows& rows = of_keys ? params.dk : params.dv;
+    const char* first_copy = unit_at(slot_row(run, rows, 0), unit);
+    const i64 stride = rows.slots.row_stride;
+    UnitSum sum(start);
+    float score = start;
+    for (int slot = homes[task / kUnits]; slot >= 0;) {
+      const int next = links[slot];
+      const float part = with_score ? blocks[slot / kKeyRun].gradients[slot % kKeyRun] : 0;
+      sum.add(ptx::load_global(first_copy + slot * stride));
+      score += part;
+      slot = next;
+    }
+    const Position position = run.position(run.first + task / kUnits);
+    if (of_keys) {
+      KeyRow::store(params.dk.keys.at(position), unit, sum.rounded());
+    } else {
+      ValueRow::store(params.dv.keys.at(position), unit, sum.rounded());
+    }
+    if (with_score) *params.dscores.at(position) = score;
+  }
 }
 
 }  // namespace foveate::kernels

@@ -27,76 +27,116 @@ FOVEATE_DEVICE void describe_slots(const SelectParams& params) {
   }
 }
 
+// Runs of ranks in shared memory, filled up with 0, which beats nothing.
+struct alignas(16) StagedRuns {
+  Rank ranks[kStagedRuns][kKeyRun];
+};
+
 FOVEATE_DEVICE void sort_runs(const SelectParams& params, const KeyRun& run) {
   const Selection& selection = params.selection;
   describe_slots(params);
-
-  // Runs are cut from `base`, so those of this block's keys may reach into its neighbours'.
-  Rank* nearby = ptx::dynamic_shared<Rank[3 * kKeyRun]>() + kKeyRun;
-  const int key = run.thread_key();
-  FOVEATE_UNROLL
-  for (int side = -1; side <= 1; ++side) {
-    const int other = key + side * kKeyRun;
-    if (other < 0 || other >= run.length) continue;
-    const u32 score = *reinterpret_cast<const u32*>(selection.scores.at(run.position(other)));
-    const bool left_out =
-        params.key_mask.given() && *params.key_mask.at<char>(run.sequence.index, 0, 0, other) == 0;
-    nearby[other - run.first] = rules::rank_of(score, other, left_out);
-  }
-  __syncthreads();
-  if (key >= run.length) return;
-
-  const Rank rank = nearby[key - run.first];
-  const Range own = run.piece(run.cut_before(key, kKeyRun), kKeyRun);
-  int place = own.begin;
-  for (int other = own.begin; other < own.end; ++other) {
-    place += nearby[other - run.first] > rank ? 1 : 0;
-  }
-  run.by_key(params.to)[place] = rank;
-  run.by_key(selection.expiries)[key] = kNever;
-  run.by_key(selection.homes)[key] = -1;
+  Rank* staged = ptx::dynamic_shared<StagedRuns>().ranks[0];
+  run.each_run([&](Range keys) {
+    const int key = keys.begin + static_cast<int>(threadIdx.x);
+    Rank rank = 0;
+    if (key < keys.end) {
+      const u32 score = *reinterpret_cast<const u32*>(selection.scores.at(run.position(key)));
+      const bool left_out =
+          params.key_mask.given() && *params.key_mask.at<char>(run.sequence.index, 0, 0, key) == 0;
+      rank = rules::rank_of(score, key, left_out);
+    }
+    staged[threadIdx.x] = rank;
+    __syncthreads();
+    int place = keys.begin;
+    FOVEATE_UNROLL
+    for (int other = 0; other < kKeyRun; ++other) {
+      if (staged[other] > rank) ++place;
+    }
+    __syncthreads();
+    if (key >= keys.end) return;
+    run.by_key(params.to)[place] = rank;
+    run.by_key(selection.expiries)[key] = kNever;
+    run.by_key(selection.homes)[key] = -1;
+  });
 }
 
+// A rank's place in its chunk is the sum of its places in each of the chunk's runs.
 FOVEATE_DEVICE void sort_chunks(const SelectParams& params, const KeyRun& run) {
-  const int key = run.thread_key();
-  if (key >= run.length) return;
-  Rank* runs = run.by_key(params.from);
-  const Rank rank = runs[key];
-  const Range chunk = run.piece(run.cut_before(key, run.chunk_size()), run.chunk_size());
-  int place = chunk.begin;
-  for (int cut = run.cut_before(chunk.begin, kKeyRun); cut < chunk.end; cut += kKeyRun) {
-    const Range other = run.piece(cut, kKeyRun);
-    place += RankList{runs + other.begin, other.size()}.count_better(rank, kKeyRun);
-  }
-  run.by_key(params.to)[place] = rank;
+  const Rank* runs = run.by_key(params.from);
+  auto& staged = ptx::dynamic_shared<StagedRuns>().ranks;
+  const int thread = static_cast<int>(threadIdx.x);
+  run.each_run([&](Range keys) {
+    const Rank rank = runs[lesser(keys.begin + thread, keys.end - 1)];
+    const Range chunk = run.piece(run.cut_before(keys.begin, run.chunk_size()), run.chunk_size());
+    int place = chunk.begin;
+    FOVEATE_NO_UNROLL
+    for (int cut = run.cut_before(chunk.begin, kKeyRun); cut < chunk.end;
+         cut += kStagedRuns * kKeyRun) {
+      FOVEATE_UNROLL
+      for (int i = 0; i < kStagedRuns; ++i) {
+        const Range other = chunk.meet({cut + i * kKeyRun, cut + (i + 1) * kKeyRun});
+        staged[i][thread] = other.begin + thread < other.end ? runs[other.begin + thread] : 0;
+      }
+      __syncthreads();
+      FOVEATE_UNROLL
+      for (const Rank* list : staged) {
+        int count = 0;
+        FOVEATE_UNROLL
+        for (int step = kKeyRun / 2; step > 0; step /= 2) {
+          if (list[count + step - 1] > rank) count += step;
+        }
+        place += list[count] > rank ? count + 1 : count;
+      }
+      __syncthreads();
+    }
+    if (keys.begin + thread < keys.end) run.by_key(params.to)[place] = rank;
+  });
 }
 
+// One rank's part in a merge of two lists.
+struct Merging {
+  Rank rank = 0;
+  RankList other{};
+  RankList merged{};
+};
+
+// Of the rank at `index` in the later or the earlier list of the merge at `cut`, if there is one.
+FOVEATE_DEVICE Merging merging_of(const SelectParams& params, const KeyRun& run, int cut, int index,
+                                  bool as_earlier) {
+  const int keep = params.selection.keep;
+  const bool whole_spans = params.step == Step::kListContenders;
+  if (cut >= run.length || (whole_spans && cut < run.base)) return {};
+  const RankList earlier = run.list(params.earlier, cut - params.distance, keep);
+  const RankList later = run.list(params.from, cut, whole_spans ? kMaxRows : keep);
+  const RankList own = as_earlier ? earlier : later;
+  if (index >= own.size) return {};
+  RankList merged = run.list(params.to, cut, keep);
+  if (whole_spans) {
+    const int slot = run.spans().first_slot_after(cut - run.base);
+    merged = {run.by_slot(params.to) + slot, earlier.size + later.size};
+  }
+  return {own.ranks[index], as_earlier ? later : earlier, merged};
+}
+
+// A thread's place in its chunk names a rank in two merges, whose searches share their waits.
 FOVEATE_DEVICE void merge_chunks(const SelectParams& params, const KeyRun& run) {
   const int key = run.thread_key();
   if (key >= run.length) return;
-  const int keep = params.selection.keep;
-  const bool whole_spans = params.step == Step::kListContenders;
-  const int own_cut = run.cut_before(key, run.chunk_size());
-  const int index = key - greater(own_cut, 0);
-
-  // The thread's place in its chunk names a rank in two merges: as the later list's and the
-  // earlier.
+  const int cut = run.cut_before(key, run.chunk_size());
+  const int index = key - greater(cut, 0);
+  const Merging both[2] = {merging_of(params, run, cut, index, false),
+                           merging_of(params, run, cut + params.distance, index, true)};
+  int counts[2] = {};
+  FOVEATE_NO_UNROLL
+  for (int step = greater(both[0].other.first_step(), both[1].other.first_step()); step > 0;
+       step /= 2) {
+    FOVEATE_UNROLL
+    for (int i = 0; i < 2; ++i) counts[i] = both[i].other.advance(counts[i], step, both[i].rank);
+  }
   FOVEATE_UNROLL
-  for (int as_earlier = 0; as_earlier < 2; ++as_earlier) {
-    const int cut = own_cut + as_earlier * params.distance;
-    if (cut >= run.length || (whole_spans && cut < run.base)) continue;
-    const RankList earlier = run.list(params.earlier, cut - params.distance, keep);
-    const RankList later = run.list(params.from, cut, whole_spans ? kMaxRows : keep);
-    RankList merged = run.list(params.to, cut, keep);
-    if (whole_spans) {
-      const int slot = run.spans().first_slot((cut - run.base) / run.chunk_size());
-      merged = {run.by_slot(params.to) + slot, earlier.size + later.size};
-    }
-    const RankList own = as_earlier != 0 ? earlier : later;
-    if (index >= own.size) continue;
-    const Rank rank = own.ranks[index];
-    const int place = index + (as_earlier != 0 ? later : earlier).count_better(rank);
-    if (place < merged.size) merged.ranks[place] = rank;
+  for (int i = 0; i < 2; ++i) {
+    const int place = index + counts[i];
+    if (place < both[i].merged.size) both[i].merged.ranks[place] = both[i].rank;
   }
 }
 
@@ -106,12 +146,23 @@ struct Endangered {
   int chances;  // it expires when this many of the run's keys have beaten it; 0: it isn't kept
 };
 
-struct Contest {
+struct alignas(16) Contest {
+  int rivals[kKeyRun];  // the arrivals' places, or kNever for those that beat no kept key
   Endangered incumbents[kKeyRun];  // the worst, from the last
   Endangered arrivals[kKeyRun];
   int totals[kKeyRun / 32];
 };
 static_assert(sizeof(Contest) <= kSelectionSharedBytes);
+
+// `bits` has at least n set, and n counts from 1.
+FOVEATE_DEVICE int nth_bit(u32 bits, int n) {
+  int below = 0;
+  FOVEATE_UNROLL
+  for (int step = 16; step > 0; step /= 2) {
+    if (ptx::count_bits(bits & ((1U << (below + step)) - 1)) < n) below += step;
+  }
+  return below;
+}
 
 FOVEATE_DEVICE void expire(const SelectParams& params, const KeyRun& run) {
   const Range arrivals = run.piece(run.base + run.first, kKeyRun);
@@ -123,28 +174,40 @@ FOVEATE_DEVICE void expire(const SelectParams& params, const KeyRun& run) {
 
   Contest& contest = ptx::dynamic_shared<Contest>();
   contest.incumbents[threadIdx.x] = contest.arrivals[threadIdx.x] = {};
+  contest.rivals[threadIdx.x] = kNever;
   count_through(
-      count, keep, contest.totals,
-      [&](int place) { return rules::position_of(contenders[place]) < arrivals.begin; },
-      [&](int place, bool earlier, int beaten_by) {
+      contenders, count, keep, contest.totals,
+      [&](int, Rank rank) { return rules::position_of(rank) < arrivals.begin; },
+      [&](int place, Rank rank, int beaten_by) {
         const int chances = keep - beaten_by;
-        const int key = rules::position_of(contenders[place]);
-        if (chances <= 0 || rules::hidden(contenders[place])) return;
-        if (earlier && chances <= kKeyRun) contest.incumbents[chances - 1] = {place, chances};
-        if (arrivals.holds(key)) contest.arrivals[key - arrivals.begin] = {place, chances};
+        const int arrival = rules::position_of(rank) - arrivals.begin;
+        const bool endangered = arrival < 0 ? chances <= kKeyRun : arrival < kKeyRun;
+        if (!endangered || chances <= 0 || rules::hidden(rank)) return;
+        (arrival < 0 ? contest.incumbents[chances - 1] : contest.arrivals[arrival]) = {place,
+                                                                                       chances};
+        if (arrival >= 0) contest.rivals[arrival] = place;
       });
 
   Endangered mine[2] = {contest.incumbents[threadIdx.x], contest.arrivals[threadIdx.x]};
   int expiries[2] = {kNever, mine[1].chances == 0 ? 0 : kNever};
+  FOVEATE_NO_UNROLL
   for (int start = 0; start < kKeyRun; start += 32) {
-    u32 rivals = ptx::ballot(contest.arrivals[start + ptx::lane()].chances > 0);
-    for (; rivals != 0; rivals &= rivals - 1) {
-      const int rival = start + ptx::lowest_bit(rivals);
-      const int place = contest.arrivals[rival].place;
+    if (!ptx::any_lane(contest.rivals[start + ptx::lane()] != kNever)) continue;
+    u32 beaten_by[2] = {};
+    FOVEATE_UNROLL
+    for (int bit = 0; bit < 32; ++bit) {
       FOVEATE_UNROLL
       for (int i = 0; i < 2; ++i) {
-        if (place < mine[i].place && --mine[i].chances == 0) expiries[i] = arrivals.begin + rival;
+        if (contest.rivals[start + bit] < mine[i].place) beaten_by[i] |= 1U << bit;
       }
+    }
+    FOVEATE_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      const int defeats = ptx::count_bits(beaten_by[i]);
+      if (0 < mine[i].chances && mine[i].chances <= defeats) {
+        expiries[i] = arrivals.begin + start + nth_bit(beaten_by[i], mine[i].chances);
+      }
+      mine[i].chances -= defeats;
     }
   }
 
@@ -155,7 +218,7 @@ FOVEATE_DEVICE void expire(const SelectParams& params, const KeyRun& run) {
   if (expiries[1] != kNever && key < arrivals.end) results[key] = greater(expiries[1], key);
 }
 
-extern "C" __global__ void __launch_bounds__(kKeyRun)
+extern "C" __global__ void __launch_bounds__(kKeyRun, kSelectingBlocks)
     foveate_select_keys(const __grid_constant__ SelectParams params) {
   const KeyRun run(params.selection);
   if (params.step == Step::kSortRuns) return sort_runs(params, run);

@@ -16,7 +16,8 @@ constexpr int kKeyRun = rules::SlotBlock::kSize;
 constexpr schedule::TileShape kKeyTile{Side::kKey, kKeyRun, kKeyRun};
 constexpr int kPackThreads = 2 * kKeyRun;
 constexpr int kUnpackThreads = 4 * kKeyRun;
-constexpr int kSelectionSharedBytes = 3 * kKeyRun * sizeof(rules::Rank);
+constexpr int kStagedRuns = 4;
+constexpr int kSelectionSharedBytes = kStagedRuns * kKeyRun * sizeof(rules::Rank);
 
 // An array of the workspace with `rows` for each batch entry and KV head.
 template <class T>

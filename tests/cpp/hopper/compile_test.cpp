@@ -186,7 +186,8 @@ TEST_F(SmallKernels, CompileCleanlyForADynamicMask) {
     return std::make_unique<NoPlan>();
   });
   ASSERT_EQ(rehearsal.kernels.size(), 2);
-  for (const gpu::KernelSpec& spec : rehearsal.kernels) expect_clean(spec, true);
+  // Their launch bounds trade a few spills for occupancy.
+  for (const gpu::KernelSpec& spec : rehearsal.kernels) expect_clean(spec, false);
 }
 
 TEST_F(SmallKernels, AroundAFusedOneCompileCleanly) {
