@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -107,8 +107,7 @@ def _results(case: Case, attend: Callable[[Case, Tensors], Tensor], inputs: Tens
 
 def _attend(case: Case, given: Tensors) -> Tensor:
     q, k, v = (given[name] for name in "qkv")
-    options = case.options | {name: given[name] for name in case.tensors}
-    out: Tensor
+    options: dict[str, Any] = {**case.options, **{name: given[name] for name in case.tensors}}
     if "key_scores" in given:
         out = foveate.dynamic_mask_attention(q, k, v, keep=_KEEP, **options)
     elif case.cache:
@@ -121,11 +120,11 @@ def _attend(case: Case, given: Tensors) -> Tensor:
         )
     elif case.offsets:
         offsets = q.new_tensor(case.offsets, dtype=torch.int32)
-        options |= {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets}
+        options.update(cu_seqlens_q=offsets, cu_seqlens_k=offsets)
         out = foveate.attention(q[0], k[0], v[0], **options)[None]
     else:
         out = foveate.attention(q, k, v, **options)
-    return out
+    return cast(Tensor, out)
 
 
 def _attend_plainly(case: Case, given: Tensors) -> Tensor:
@@ -135,7 +134,7 @@ def _attend_plainly(case: Case, given: Tensors) -> Tensor:
         return x.repeat_interleave(_HEADS // x.size(1), 1)
 
     q, k, v = (by_head(given[name].transpose(1, 2)) for name in "qkv")
-    logits = q @ k.mT * case.dim**-0.5
+    logits: Tensor = q @ k.mT * case.dim**-0.5
     distances = torch.arange(case.keys - case.queries, case.keys)[:, None] - torch.arange(case.keys)
     hidden = _hidden(case, distances)
     if cap := case.options.get("softcap"):
@@ -159,7 +158,9 @@ def _attend_plainly(case: Case, given: Tensors) -> Tensor:
 
 def _hidden(case: Case, distances: Tensor) -> Tensor:
     left, right = case.options.get("window", (case.keys, case.keys))
-    hidden = (distances > left) | (distances < (0 if case.options.get("causal") else -right))
+    hidden: Tensor = (distances > left) | (
+        distances < (0 if case.options.get("causal") else -right)
+    )
     for begin, end in itertools.pairwise(case.offsets):
         hidden[begin:end, :begin] = hidden[begin:end, end:] = True
     return hidden

@@ -33,7 +33,7 @@ enum class Feature : std::uint8_t {
 class Features {
  public:
   constexpr Features() = default;
-  constexpr Features(std::initializer_list<Feature> features) {
+  constexpr Features(std::initializer_list<Feature> features) noexcept {
     for (const Feature feature : features) bits_ |= bit(feature);
   }
 

@@ -29,7 +29,7 @@ std::unique_ptr<Plan> plan(const Problem& problem) {
 
 }  // namespace
 
-constinit const Backend kBackend{
+const Backend kBackend{
     "cpu",
     FOVEATE_BACKEND_CPU,
     FOVEATE_DEVICE_CPU,

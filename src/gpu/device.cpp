@@ -106,12 +106,12 @@ DeviceScope::DeviceScope(int device) {
   cuda.call(cuda.current_context, &current);
   if (current == wanted) return;
   cuda.call(cuda.push_context, wanted);
-  pushed_ = true;
+  cuda_ = &cuda;
 }
 
 DeviceScope::~DeviceScope() {
   cu::Handle popped = nullptr;
-  if (pushed_) driver().pop_context(&popped);
+  if (cuda_ != nullptr) cuda_->pop_context(&popped);
   if (amd_ != nullptr) amd_->set_device(previous_device_);
 }
 

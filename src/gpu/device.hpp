@@ -12,6 +12,7 @@
 
 namespace foveate::gpu {
 
+struct Driver;
 struct Hip;
 
 struct DeviceInfo {
@@ -39,8 +40,8 @@ class DeviceScope {
   ~DeviceScope();
 
  private:
-  bool pushed_ = false;
-  const Hip* amd_ = nullptr;  // if it must restore an AMD device
+  const Driver* cuda_ = nullptr;  // if it must pop a context
+  const Hip* amd_ = nullptr;      // if it must restore an AMD device
   int previous_device_ = 0;
 };
 

@@ -45,7 +45,7 @@ std::optional<std::string> unsupported(const DeviceInfo& device) {
 
 std::string plain_target(const DeviceInfo& device) {
   if (const auto reason = unsupported(device)) fail(FOVEATE_UNSUPPORTED, *reason);
-  const std::string own =
+  std::string own =
       device.amd_target.empty() ? concat("sm_", number_of(device)) : device.amd_target;
   std::string forced(setting("FOVEATE_TARGET"));
   if (forced.empty() || forced == own) return own;

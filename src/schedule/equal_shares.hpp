@@ -38,7 +38,7 @@ class EqualShares {
     const Sums<int> sums = alone ? Sums<int>{0, mine} : team.sums(mine);
     share_ = greater(ceil_div<u32>(sums.total, sharing.groups), 1U);
     const int begin = group_ * static_cast<int>(share_);
-    mine_ = {begin, begin < sums.total ? lesser<int>(begin + share_, sums.total) : 0};
+    mine_ = {begin, begin < sums.total ? lesser(begin + static_cast<int>(share_), sums.total) : 0};
     if (!alone) {
       const bool holds = Range{sums.before, sums.before + mine}.holds(begin);
       slot_ = static_cast<int>(team.either(holds ? first : 0));

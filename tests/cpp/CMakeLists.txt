@@ -36,7 +36,7 @@ target_link_libraries(foveate_tests PRIVATE foveate_test_main)
 # The C++ wrapper's foveate::Plan would clash with the library's.
 set_property(SOURCE core/c_api_test.cpp PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
 # These tests spend their time in a GPU compiler, which the sanitizers don't see into.
-set(compiles *Kernels.Compile*)
+set(compiles *Kernels.*Compile*)
 gtest_discover_tests(foveate_tests DISCOVERY_MODE PRE_TEST TEST_FILTER -${compiles})
 gtest_discover_tests(foveate_tests DISCOVERY_MODE PRE_TEST TEST_FILTER ${compiles}
   PROPERTIES LABELS compiler)

@@ -16,6 +16,7 @@ target_include_directories(hopper_emulator PRIVATE . ${PROJECT_SOURCE_DIR}/src
 # Fibers switch stacks behind the back of a hardware shadow stack.
 target_compile_options(hopper_emulator PRIVATE -Wall -Wextra -O3 -march=native -fcf-protection=none)
 target_link_libraries(hopper_emulator PRIVATE ${CMAKE_DL_LIBS})
+set_property(SOURCE runtime/hip.cpp PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)  # redeclares the driver
 set_property(SOURCE runtime/nvrtc.cpp PROPERTY COMPILE_DEFINITIONS
   HOST_COMPILER="${CMAKE_CXX_COMPILER}"
   DEVICE_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}/device"

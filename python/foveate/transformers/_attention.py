@@ -57,7 +57,8 @@ def attend(
     if offsets and (want_weights or bias is not None):  # Both are indexed by position in the row.
         options["mask"] = _same_sequence(offsets, q, k)
     elif offsets:
-        out = attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), **options | offsets)
+        options.update(offsets)
+        out = attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), **options)
         return out.unflatten(0, q.shape[:2]), None
     results = attention(q, k, v, **options, return_weights=want_weights)
     return results if want_weights else (results, None)

@@ -96,7 +96,8 @@ def make_mask(
         "use_vmap": use_vmap,
         "device": device,
     }
-    build = functools.partial(masking_utils.eager_mask, *arguments, dtype=dtype, **settings)
+    typed: dict[str, Any] = {**settings, "dtype": dtype}
+    build = functools.partial(masking_utils.eager_mask, *arguments, **typed)
     if not torch.compiler.is_dynamo_compiling() and type(torch.empty(0)) is not Tensor:
         # Tracers that run on tensors of their own class, as non-strict export does, allow no other.
         return build(allow_is_bidirectional_skip=allow_is_bidirectional_skip)

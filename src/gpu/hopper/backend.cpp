@@ -48,7 +48,7 @@ std::unique_ptr<Plan> plan(const Problem& problem) {
 
 }  // namespace
 
-constinit const Backend kBackend{
+const Backend kBackend{
     "hopper",
     FOVEATE_BACKEND_HOPPER,
     FOVEATE_DEVICE_CUDA,
