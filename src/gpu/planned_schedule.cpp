@@ -4,7 +4,6 @@
 #include <limits>
 
 #include "core/error.hpp"
-#include "gpu/hopper/tune.hpp"
 #include "kernels/common/params.hpp"
 
 namespace foveate::gpu {
@@ -18,11 +17,7 @@ schedule::Tiling tiling_for(const Problem& problem, const DeviceInfo& device,
   const bool queries = shape.side == Side::kQuery;
   const int pack = shape.gathers ? pack_of(problem) : 1;
   // L2 is two halves that each keep their own copy, and the held tiles and results pass through.
-  int divisor = 3;
-  int early = 1;
-  hopper::tune("early", early);
-  hopper::tune("l2", divisor);
-  const i64 budget = device.l2_bytes / divisor;
+  const i64 budget = device.l2_bytes / 3;
   // A key tile streams the queries of its whole group.
   const i64 column_bytes =
       i64{2} * (problem.head_dim + problem.value_dim) * (queries ? 1 : problem.group_size());
@@ -33,8 +28,7 @@ schedule::Tiling tiling_for(const Problem& problem, const DeviceInfo& device,
           .heads = queries ? problem.heads / pack : problem.kv_heads,
           .sharing_heads = queries ? problem.group_size() / pack : 1,
           .cached_columns = static_cast<int>(budget / column_bytes),
-          .pack = pack,
-          .early = early};
+          .pack = pack};
 }
 
 i64 slots_of(const Problem& problem) { return i64{problem.sequences} + (problem.packed ? 2 : 0); }

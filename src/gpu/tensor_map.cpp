@@ -4,7 +4,6 @@
 #include "core/error.hpp"
 #include "gpu/device.hpp"
 #include "gpu/driver.hpp"
-#include "gpu/hopper/tune.hpp"
 
 namespace foveate::gpu {
 
@@ -13,12 +12,10 @@ void encode_tensor_map(void* map, const TensorMapShape& shape) {
   void* address = reinterpret_cast<void*>(shape.address);  // NOLINT(performance-no-int-to-ptr)
   const Driver& cuda = driver();
   cu::TensorMap encoded{};
-  auto promotion = cu::kTensorMapL2Promotion128;
-  hopper::tune("promo", promotion);
   const cu::Result result = cuda.encode_tensor_map(
       &encoded, cu::kTensorMapUint16, kEveryElement.size(), address, shape.sizes.data(),
       shape.byte_strides.data(), shape.box.data(), kEveryElement.data(), cu::kTensorMapNoInterleave,
-      cu::kTensorMapSwizzle128, promotion, cu::kTensorMapZeroFill);
+      cu::kTensorMapSwizzle128, cu::kTensorMapL2Promotion128, cu::kTensorMapZeroFill);
   if (result != cu::kSuccess) {
     cuda.fail_in(concat("encoding a tensor map at ", address, " with sizes (", joined(shape.sizes),
                         "), byte strides (", joined(shape.byte_strides), ") and box (",

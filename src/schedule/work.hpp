@@ -47,12 +47,10 @@ struct Tiling {
   // Each of `heads` stands for this many query heads, whose rows are interleaved: row r is token
   // r / pack of member r % pack. That fills a tile when there are few queries.
   int pack = 1;
-  int early = 1;
 
   FOVEATE_SHARED constexpr Tiling with(TileShape shape) const {
     return {band,  shape.side,    shape.rows,     shape.columns,
-            heads, sharing_heads, cached_columns, shape.gathers ? pack : 1,
-            early};
+            heads, sharing_heads, cached_columns, shape.gathers ? pack : 1};
   }
 
   FOVEATE_SHARED constexpr int tiles(const rules::Sequence& sequence) const {
@@ -95,8 +93,9 @@ struct Place {
 };
 
 // The index-th item of a sequence that has `heads` heads; each part of a split tile counts as a
-// tile. Heads go in groups whose columns fit L2, and a group's longest tiles go first. The one
-// short group leads, so that the run ends on enough small tiles to even out the blocks.
+// tile. Only heads with the same columns go together, longest tiles first, as blocks that stream
+// the same memory at the same time cost the least. The last group is as large as L2 can serve, so
+// that the run ends on enough small tiles to even out the blocks.
 FOVEATE_SHARED constexpr Place place(const Tiling& tiling, const rules::Sequence& sequence,
                                      int splits, int index, int heads) {
   const int tiles = tiling.tiles(sequence) * splits;
@@ -104,11 +103,10 @@ FOVEATE_SHARED constexpr Place place(const Tiling& tiling, const rules::Sequence
   const int length = tiles == splits ? 1 : sequence.extent(opposite(tiling.side)).length;
   const int fitting = greater(tiling.cached_columns / greater(length, 1), 1);
   const int group = lesser(fitting, ceil_div(heads, tiling.sharing_heads)) * tiling.sharing_heads;
-  const int early = greater(group / tiling.sharing_heads / tiling.early, 1) * tiling.sharing_heads;
   const int last_head = heads - group;
   const int head = index / tiles;
-  const int first_head = head >= last_head ? last_head : head / early * early;
-  const int size = head >= last_head ? group : lesser(early, last_head - first_head);
+  const int size = head >= last_head ? group : tiling.sharing_heads;
+  const int first_head = head >= last_head ? last_head : head / size * size;
   const int within = index - first_head * tiles;
   const int rank = within / size;
   const bool later_queries_see_more = tiling.band.right <= tiling.band.left;

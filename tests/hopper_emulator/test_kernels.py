@@ -24,4 +24,5 @@ from test_sanitizer import *
 from test_schedules import *
 from test_sizes import *
 from test_splits import *
+from test_tall_tiles import *
 from test_values import *

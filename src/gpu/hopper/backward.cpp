@@ -178,9 +178,7 @@ class BackwardPlan final : public Plan {
             .dk = operands.direct<u16>(kDk),
             .dv = operands.direct<u16>(kDv),
             .statistics = rows.statistics,
-            .query_sums = passes_ ? passes_->sums(operands.buffers.workspace) : QuerySums{},
-            .dk_map = passes_ ? operands.map(kDk, kWarpRows) : TensorMap{},
-            .dv_map = passes_ ? operands.map(kDv, kWarpRows) : TensorMap{}};
+            .query_sums = passes_ ? passes_->sums(operands.buffers.workspace) : QuerySums{}};
   }
 
   Problem problem_;

@@ -92,9 +92,9 @@ class ForwardPlan final : public Plan {
     if (config_.gathered) {
       params.gathered = operands.gathered(appended.q_layout, appended.q);
     } else {
-      params.boxed = {operands.map(appended.q_layout, appended.q, config_.rows()),
-                      operands.map(kK, config_.shape.columns),
-                      operands.map(kV, config_.shape.columns)};
+      params.boxed = {
+          operands.map(appended.q_layout, appended.q, config_.rows() / config_.q_parts()),
+          operands.map(kK, config_.shape.columns), operands.map(kV, config_.shape.columns)};
     }
     return params;
   }

@@ -33,10 +33,11 @@ gpu::KernelSpec spec(const std::string& kernel, const std::string& config,
 }  // namespace
 
 gpu::KernelSpec spec_of(const ForwardConfig& config) {
-  const auto& [variant, shape, stage_output, gathered, values_in_keys, halved, fp8_stages] = config;
+  const auto& [variant, shape, stage_output, gathered, values_in_keys, halved, fp8_stages, serial] =
+      config;
   return spec("forward",
               "ForwardConfig" + braced(variant, spell(shape), stage_output, gathered,
-                                       values_in_keys, halved, fp8_stages),
+                                       values_in_keys, halved, fp8_stages, serial),
               include(gathered ? "forward_gathered.cuh" : "forward_boxed.cuh"));
 }
 

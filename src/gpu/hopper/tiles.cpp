@@ -98,30 +98,41 @@ bool gathers(const Problem& problem, int multiprocessors) {
          (long_keys && (decodes || !fills_the_gpu));
 }
 
-ForwardConfig boxed_config(const Problem& problem) {
-  const Variant variant = variant_of(problem, Access::kStaged);
-  // The block's width decides the bits, and depends on the variant alone.
-  ForwardConfig config{variant,
-                       {2, columns_for(variant, padded(variant.value_dim) / 2, 12), 1, 2, 2}};
-  narrow_to_fit(config);
-  Shape& shape = config.shape;
-  shape.groups = groups_for(problem, variant, Side::kQuery, 1.13);
-  config.stage_output = true;
-  config.stage_output = fits(config);
-  raise_if_room(config, {&shape.tile_stages, &shape.head_stages, &shape.value_stages});
-  return config;
+// Three serial groups keep the tensor cores busier than two that each overlap their own steps, but
+// make fewer tiles, which counts when those fill only a wave or two.
+bool runs_serially(const Problem& problem, const Variant& variant, int multiprocessors) {
+  if (widest(variant) > 128 || variant.bias != Access::kNone || variant.skips()) return false;
+  if (problem.batch_invariant) return true;
+  const int rows = typical_sequence(problem).length(Side::kQuery);
+  const auto waves = [&](int groups) {
+    return ceil_div<i64>(
+        i64{problem.sequences} * problem.heads * ceil_div(rows, groups * kGroupRows),
+        multiprocessors);
+  };
+  return waves(3) > 2 || waves(3) < waves(2);
 }
 
-ForwardConfig fp8_config(const Problem& problem) {
+ForwardConfig boxed_config(const Problem& problem, int multiprocessors) {
   const Variant variant = variant_of(problem, Access::kStaged);
-  const int columns = columns_for(variant, variant.value_dim / 2, 10) / 32 * 32;
-  ForwardConfig config{
-      .variant = variant,
-      .shape = {groups_for(problem, variant, Side::kQuery, 1.13), columns, 1, 2, 2},
-      .stage_output = true,
-      .fp8_stages = 2};
+  const int sums = padded(variant.value_dim) / 2;
+  // An FP8 product is 32 keys deep, and its weights take half the registers.
+  const int columns =
+      variant.fp8 ? columns_for(variant, sums, 10) / 32 * 32 : columns_for(variant, sums, 12);
+  // The block's width decides the bits, so it doesn't depend on the keys' lengths.
+  ForwardConfig config{.variant = variant,
+                       .shape = {2, columns, 1, 2, 2},
+                       .fp8_stages = variant.fp8 ? 2 : 0,
+                       .serial = runs_serially(problem, variant, multiprocessors)};
+  Shape& shape = config.shape;
+  tune("f.serial", config.serial);
+  const bool roomy = variant.plain() || sums <= 32;  // rules take registers too
+  if (config.serial) shape = {3, roomy ? 128 : variant.fp8 ? 96 : 112, 1, 2, 2};
+  tune("f.groups", shape.groups);
+  narrow_to_fit(config);
+  config.stage_output = true;
   config.stage_output = fits(config);
-  raise_if_room(config, {&config.shape.tile_stages, &config.shape.head_stages, &config.fp8_stages});
+  raise_if_room(config, {&shape.tile_stages, &shape.head_stages,
+                         variant.fp8 ? &config.fp8_stages : &shape.value_stages});
   return config;
 }
 
@@ -160,7 +171,7 @@ ForwardConfig gathered_config(const Problem& problem) {
 // Fusing costs two passes over an fp32 dQ, which a query must see enough keys to repay.
 std::optional<KeyGradientConfig> fused_config(const Problem& problem, const Variant& variant) {
   // The two kernels each do the work of the softmax and the rules, which weighs more at small dims.
-  int kFewestKeys = variant.plain() && widest(variant) > kPanelColumns ? 1280 : 640;
+  int kFewestKeys = widest(variant) <= kPanelColumns ? 384 : variant.plain() ? 768 : 512;
   tune("fuse", kFewestKeys);
   const rules::Visibility typical = typical_sequence(problem);
   const int keys = typical.partners(Side::kQuery, typical.length(Side::kQuery) / 2).size();
@@ -199,9 +210,8 @@ std::optional<DecodeConfig> decode_config(const Problem& problem, int multiproce
 }
 
 ForwardConfig forward_config(const Problem& problem, int multiprocessors) {
-  ForwardConfig config = problem.fp8_inputs()                ? fp8_config(problem)
-                         : gathers(problem, multiprocessors) ? gathered_config(problem)
-                                                             : boxed_config(problem);
+  ForwardConfig config = gathers(problem, multiprocessors) ? gathered_config(problem)
+                                                           : boxed_config(problem, multiprocessors);
   tune_shape("f", config.shape);
   tune("f.stage", config.stage_output);
   tune("f.fp8", config.fp8_stages);

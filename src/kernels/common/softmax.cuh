@@ -5,10 +5,6 @@
 #include "rules/blend.hpp"
 #include "rules/scores.hpp"
 
-#ifndef EXP
-#define EXP 0
-#endif
-
 namespace foveate::kernels {
 
 FOVEATE_DEVICE float natural_exp(float x) { return ptx::exp2(x * rules::kLog2E); }
@@ -40,16 +36,7 @@ class Softmax {
   template <int kColumns, class Midway>
   FOVEATE_DEVICE void absorb(Fragment<kColumns>& logits, Units units, Midway midway) {
     float top[2] = {top_[0], top_[1]};
-    if (EXP & 4) {
-      float other[2] = {logits.value[1], logits.value[3]};
-      logits.each([&](float& x, Cell cell) {
-        float& t = cell.index % 2 ? other[cell.half()] : top[cell.half()];
-        if (cell.index != 1 && cell.index != 3) t = fmaxf(t, x);
-      });
-      top[0] = fmaxf(top[0], other[0]);
-      top[1] = fmaxf(top[1], other[1]);
-    } else
-      logits.each([&](float& x, Cell cell) { top[cell.half()] = fmaxf(top[cell.half()], x); });
+    logits.each([&](float& x, Cell cell) { top[cell.half()] = fmaxf(top[cell.half()], x); });
     Anchor anchor[2];
     FOVEATE_UNROLL
     for (int half = 0; half < 2; ++half) {
@@ -59,23 +46,13 @@ class Softmax {
       // rounded here just as it was when it met its logits.
       const float old_shift = ptx::rounded_product(top_[half], anchor[half].factor);
       shrink_[half] = ptx::exp2(old_shift - anchor[half].shift);
-      sum_[half] *= shrink_[half];
+      sum_[half] = ptx::rounded_product(sum_[half], shrink_[half]);  // alike in every kernel
       top_[half] = top[half];
     }
     logits.each([&](float& x, Cell cell) { x = anchor[cell.half()].exponent(x); });
     midway();
     logits.each([&](float& x, Cell cell) {
-#if EXP & 1536
-      if (cell.index % ((EXP & 512) ? 8 : 4) == 0) {
-        float y;
-        asm("max.NaN.f32 %0, %1, 0fC2FE0000;" : "=f"(y) : "f"(x));
-        const float r = __fadd_rd(y, 12583039.0F);
-        const float f = y - (r - 12583039.0F);
-        x = fmaf(fmaf(fmaf(0.07706834F, f, 0.22764358F), f, 0.6951171F), f, 1.0F) *
-            __uint_as_float(__float_as_uint(r) << 23);
-      } else
-#endif
-        x = ptx::exp2(x);
+      x = ptx::exp2(x);
       sum_[cell.half()] += x;
     });
   }

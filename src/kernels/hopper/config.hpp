@@ -83,6 +83,8 @@ struct ForwardConfig {
   bool values_in_keys = false;  // then there are no value stages
   bool halved = false;          // two groups take the same rows, and half of the value columns each
   int fp8_stages = 0;  // buffers for blocks of K, and of V, that are yet to be widened or turned
+  // A group's steps don't overlap, which leaves registers for a third group to overlap them with.
+  bool serial = false;
 
   // Q is e4m3 too, and so are the products' operands. Only V then has FP8 stages.
   FOVEATE_SHARED constexpr bool fp8_products() const { return variant.fp8 && !gathered; }
@@ -90,6 +92,8 @@ struct ForwardConfig {
   FOVEATE_SHARED constexpr int q_tile_dim() const {
     return variant.head_dim / (fp8_products() ? 2 : 1);
   }
+  // Serial groups finish a tile at different times, so each has a buffer of Q to itself.
+  FOVEATE_SHARED constexpr int q_parts() const { return serial ? shape.groups : 1; }
   FOVEATE_SHARED constexpr int rows() const { return (halved ? 1 : shape.groups) * kGroupRows; }
   FOVEATE_SHARED constexpr Warps warps() const {
     return {shape.groups, variant.fp8 && gathered ? 2 : 1, gathered || variant.skips()};

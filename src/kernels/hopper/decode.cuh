@@ -22,9 +22,7 @@ FOVEATE_DEVICE schedule::Sharing simplified(schedule::Sharing sharing) {
 // The start of shared memory, which is all that the second launch has. The tiles follow.
 struct Shared {
   char team[kernels::kSmallKernelSharedBytes];
-  // Here, these spare registers.
-  schedule::EqualShares shares;
-  schedule::WorkItem item;
+  schedule::WorkItem item;  // here, it spares registers
   rules::Mass masses[kConfig.kWarps * kConfig.rows()];
 };
 static_assert(sizeof(Shared) <= kControlBytes);
@@ -48,26 +46,23 @@ FOVEATE_DEVICE void attend(const DecodeParams& params, const schedule::Sharing& 
   __syncthreads();
 }
 
-// The second launch's blocks should be in place beside the first's, where registers allow.
-constexpr int kResidentBlocks =
-    (kVariant.fp8 || kConfig.halves > 1 || (EXP & 1) ? 1 : 2) * kConfig.kBlocksAMultiprocessor;
-
-extern "C" __global__ void __launch_bounds__(kConfig.kThreads, kResidentBlocks)
+extern "C" __global__ void __launch_bounds__(kConfig.kThreads, kConfig.kBlocksAMultiprocessor)
     foveate_decode(const __grid_constant__ DecodeParams params) {
   // The first launch has waited for the lengths by the time that the second starts.
   const bool joins = params.joins;
   if (!joins) ptx::wait_for_previous_kernel();
   const schedule::Sharing sharing = simplified(params.sharing);
   kernels::BlockTeam<kConfig.kThreads> team;
-  const schedule::EqualShares shares(sharing, blockIdx.x, team);
-  Shared& shared = ptx::dynamic_shared<Shared>();
-  if (threadIdx.x == 0) shared.shares = shares;
-  const schedule::WorkItem& item = shared.item;
+  schedule::EqualShares shares(sharing, blockIdx.x, team);
+  schedule::WorkItem& item = ptx::dynamic_shared<Shared>().item;
   FOVEATE_NO_UNROLL
-  for (;; __syncthreads()) {
-    if (threadIdx.x == 0) shared.item = shared.shares.next(sharing);
+  while (true) {
+    // Every thread does this. Left to one, ptxas lets it run on past the barrier without its warp.
+    const schedule::WorkItem next = shares.next(sharing);
+    if (ptx::uniform(next.blocks) == 0) break;
     __syncthreads();
-    if (ptx::uniform(item.blocks) == 0) break;
+    if (threadIdx.x == 0) item = next;
+    __syncthreads();
     const bool whole = ptx::uniform(item.splits) == 1;
     kernels::Partials from = warp_partials();
     kernels::Share share{0, kConfig.kWarps, 0, 1};

@@ -16,84 +16,93 @@ class Consumer {
         turns_(warp / 4),
         logits_(params.common.scores) {}
 
-#if EXP & 8
-  FOVEATE_DEVICE void run_serially() {
-    for (auto work = shared_.work.first(); work; work = work.next()) {
-      begin(work);
-      const schedule::WorkItem& item = work.item();
-      const Range seen = group_reach(item.visibility(params_.common.schedule.tiling.band),
-                                     Side::kQuery, item.row + warp_ / 4 * kGroupRows);
-      shared_.q_ring.await(work.count());
-      out_.clear();
-      FOVEATE_NO_UNROLL
-      for (int left = work.blocks(); left > 0; --left, ++step_) {
-        const int key = first_key_ + (left - 1) * kKeys;
-        await_keys(step_);
-        if (EXP & 16) turns_.take();
-        if (key >= seen.end || key + kKeys <= seen.begin) {
-          if (EXP & 16) turns_.pass();
-          shared_.keys.ring.release(step_);
-          if (left == 1) shared_.q_ring.release(work.count());
-          await_values();
-        } else {
-          {
-            Fragment<kKeys> fresh;
-            scores_ = fresh;
-          }
-          start_scores(work, step_);
-          if (EXP & 16) turns_.pass();
-          await_values();
-          blocks_left_ = left;
-          finish_scores<0>(work, step_);
-          weights_.assign(scores_);
-          out_.each([&](float& x, Cell cell) { x *= softmax_.shrink(cell.half()); });
-          start_sum(weights_, shared_.values.wide[shared_.values.ring.stage(step_)], true);
-          wait_for_products<0>(out_, weights_);
-        }
-        shared_.values.ring.release(step_);
-      }
-      store(item, end_rows(item));
-      work.release();
-    }
-    if constexpr (kConfig.stage_output) ptx::wait_for_store_reads();
-  }
-
-#endif
   FOVEATE_DEVICE void run() {
     for (auto work = shared_.work.first(); work; work = work.next()) {
-      if (!(EXP & 2)) begin(work);
-      shared_.q_ring.await(work.count());
-      await_keys(step_);
-      start_scores(work, step_);
-      if (EXP & 2) begin(work);
-      finish_scores<0>(work, step_);
-      weights_.assign(scores_);
-
-      // Each block's softmax runs under the product of the block before it with its values.
-      bool started = false;  // whether out_ holds anything of this tile
-      FOVEATE_NO_UNROLL
-      for (; blocks_left_ > 0; started = true) {
-        await_keys(step_ + 1);
-        turns_.take();
-        start_scores(work, step_ + 1);
-        start_values(started);
-        turns_.pass();
-        finish_scores<1>(work, step_ + 1);
-        finish_values();
-        weights_.assign(scores_);
-        out_.each([&](float& x, Cell cell) { x *= softmax_.shrink(cell.half()); });
+      if constexpr (kConfig.serial) {
+        attend_serially(work);
+      } else {
+        attend_overlapped(work);
       }
-
-      start_values(started);
-      const Both<kernels::Finish> finish = end_rows(work.item());
-      finish_values();
-      store(work.item(), finish);
       work.release();
     }
     if constexpr (kConfig.stage_output) ptx::wait_for_store_reads();
   }
 
  private:
+  using Scores = Fragment<kKeys>;
+
+  // Each block's softmax runs under the product of the block before it with its values.
+  FOVEATE_DEVICE void attend_overlapped(const WorkQueue::Cursor& work) {
+    Scores scores;
+    begin(work);
+    await_keys(step_);
+    start_scores(scores, work, step_);
+    finish_scores<0>(scores, work, step_);
+    weights_.assign(scores);
+
+    bool started = false;  // whether out_ holds anything of this tile
+    FOVEATE_NO_UNROLL
+    for (; blocks_left_ > 0; started = true) {
+      await_keys(step_ + 1);
+      turns_.take();
+      start_scores(scores, work, step_ + 1);
+      await_values();
+      start_values(started);
+      turns_.pass();
+      finish_scores<1>(scores, work, step_ + 1);
+      finish_values();
+      prepare_values(scores);
+    }
+
+    await_values();
+    start_values(started);
+    const Both<kernels::Finish> finish = end_rows(work.item());
+    finish_values();
+    store(work.item(), finish);
+  }
+
+  // Without a mask or a bias. A group passes over the blocks that its own rows don't see.
+  FOVEATE_DEVICE void attend_serially(const WorkQueue::Cursor& work) {
+    const schedule::WorkItem& item = work.item();
+    begin(work);
+    const Range seen = group_reach(item.visibility(params_.common.schedule.tiling.band),
+                                   Side::kQuery, item.row + warp_ / 4 * kGroupRows);
+    out_.clear();
+    FOVEATE_NO_UNROLL
+    for (int left = work.blocks(); left > 0; --left, ++step_) {
+      const int key = first_key_ + (left - 1) * kKeys;
+      await_keys(step_);
+      turns_.take();
+      if (key >= seen.end || key + kKeys <= seen.begin) {
+        turns_.pass();
+        shared_.keys.ring.release(step_);
+        if (left == 1) shared_.q_ring.release(q_use(work));
+        await_values();
+      } else {
+        Scores scores;
+        start_scores(scores, work, step_);
+        turns_.pass();
+        await_values();
+        blocks_left_ = left;
+        finish_scores<0>(scores, work, step_);
+        prepare_values(scores);
+        start_values(true);
+        wait_for_products<0>(out_, weights_);
+      }
+      shared_.values.ring.release(step_);
+    }
+    store(item, end_rows(item));
+  }
+
+  FOVEATE_DEVICE void prepare_values(const Scores& scores) {
+    weights_.assign(scores);
+    out_.each([&](float& x, Cell cell) { x *= softmax_.shrink(cell.half()); });
+  }
+
+  FOVEATE_DEVICE u32 q_use(const WorkQueue::Cursor& work) const {
+    return work.count() * kQueryParts + (kConfig.serial ? warp_ / 4 : 0);
+  }
+
   static constexpr int kOutDim = kConfig.out_dim();
 
   FOVEATE_DEVICE int warp_row() const { return (kConfig.halved ? warp_ % 4 : warp_) * kWarpRows; }
@@ -123,6 +132,7 @@ class Consumer {
     softmax_.begin();
     blocks_left_ = work.blocks();
     first_key_ = ptx::uniform(item.columns.begin);
+    shared_.q_ring.await(q_use(work));
   }
 
   // Gathered rows arrive by ordinary copies, which wgmma sees only after a fence.
@@ -143,42 +153,42 @@ class Consumer {
     }
   }
 
-  FOVEATE_DEVICE void start_scores(const WorkQueue::Cursor& work, u32 step) {
+  FOVEATE_DEVICE void start_scores(Scores& scores, const WorkQueue::Cursor& work, u32 step) {
     const auto& k = shared_.keys.wide[shared_.keys.ring.stage(step)];
     // The compiler can't tell that this is 0, and so doesn't fill registers with the descriptors of
     // a wide Q, which are otherwise the same for every block.
     const int zero = kVariant.head_dim > 256 ? (first_key_ + blocks_left_) >> 31 : 0;
     start_dots<kFp8Products ? Element::kE4m3 : kElement>(
-        scores_, shared_.q[shared_.q_ring.stage(work.count())],
-        warp_row() / kGroupRows * kGroupRows + zero, k.columns_from<kConfig.q_tile_dim()>(0));
+        scores, shared_.q[shared_.q_ring.stage(q_use(work))],
+        (kConfig.serial ? 0 : warp_row() / kGroupRows * kGroupRows) + zero,
+        k.columns_from<kConfig.q_tile_dim()>(0));
   }
 
   template <int kStillRunning>
-  FOVEATE_DEVICE void finish_scores(const WorkQueue::Cursor& work, u32 step) {
+  FOVEATE_DEVICE void finish_scores(Scores& scores, const WorkQueue::Cursor& work, u32 step) {
     --blocks_left_;
     const auto block = shared_.blocks.await(step, first_key_ + blocks_left_ * kKeys, warp_row());
     const auto survivors = logits_.survivors<kKeys>(block.column);
-    wait_for_products<kStillRunning>(scores_);
+    wait_for_products<kStillRunning>(scores);
     if constexpr (kOwnValues) shared_.keys.ring.release(step);
-    if (blocks_left_ == 0) shared_.q_ring.release(work.count());
-    logits_.apply(scores_, block);
+    if (blocks_left_ == 0) shared_.q_ring.release(q_use(work));
+    logits_.apply(scores, block);
     shared_.blocks.release(step);
-    softmax_.absorb(scores_, units(), [&] {
+    softmax_.absorb(scores, units(), [&] {
       // Within a basic block ptxas moves the wait for the running product ahead of all the work
       // that could run under it. This wait has been passed already, and only ends the block.
       // Wide values leave the softmax time enough without that.
       if constexpr (kStillRunning > 0 && kOutDim <= 128) {
-        pin(scores_);
+        pin(scores);
         await_values();
       }
     });
-    scores_.each([&](float& x, Cell cell) { x = survivors.keep(cell, x); });
+    scores.each([&](float& x, Cell cell) { x = survivors.keep(cell, x); });
   }
 
   FOVEATE_DEVICE void start_values(bool add) {
-    await_values();
-    if constexpr (kOwnValues) see_gathered_rows();
     if constexpr (kOwnValues) {
+      see_gathered_rows();
       start_sum(weights_, shared_.values.wide[shared_.values.ring.stage(step_)], add);
     } else {
       start_sum(weights_, shared_.keys.wide[shared_.keys.ring.stage(step_)], add);
@@ -262,13 +272,13 @@ class Consumer {
   Shared& shared_;
   const ForwardParams& params_;
   int warp_;
-  Turns<kShape.groups> turns_;
+  // FP8's products are too short to be worth waiting a turn for.
+  Turns<kConfig.serial && (kFp8Products != ((EXP & 16) != 0)) ? 1 : kShape.groups> turns_;
   u32 step_ = 0;  // the block whose weights wait for their values
   int blocks_left_ = 0;
   int first_key_ = 0;
   kernels::Logits<kVariant, Side::kQuery> logits_;
   kernels::Softmax softmax_;
-  Fragment<kKeys> scores_;
   Packed<kFp8Products ? Element::kE4m3 : kElement, kKeys> weights_;
   Fragment<padded(kOutDim)> out_;
 };
@@ -279,13 +289,7 @@ extern "C" __global__ void __launch_bounds__(kConfig.warps().threads(), 1)
   run_roles<kConfig.warps()>(
       shared, [&] { Producers::schedule(shared, params); },
       [&](int warp) { Producers::produce(shared, params, warp); },
-      [&](int warp) {
-#if EXP & 8
-        Consumer(shared, params, warp).run_serially();
-#else
-        Consumer(shared, params, warp).run();
-#endif
-      });
+      [&](int warp) { Consumer(shared, params, warp).run(); });
 }
 
 }  // namespace foveate::hopper

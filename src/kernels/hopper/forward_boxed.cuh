@@ -39,6 +39,13 @@ struct Producers {
     }
   }
 
+  FOVEATE_DEVICE static Window queries(const schedule::WorkItem& item, int part) {
+    Window window = held_window(item, Side::kQuery);
+    window.first.row += part * kGroupRows;
+    window.rows -= part * kGroupRows;
+    return window;
+  }
+
   FOVEATE_DEVICE static void load(Shared& shared, const ForwardParams& params) {
     const BoxedInputs& inputs = params.boxed;
     ptx::prefetch_map(&inputs.q);
@@ -49,8 +56,10 @@ struct Producers {
       const schedule::WorkItem& item = work.item();
       const int kv_head = item.head / params.common.group_size;
       // A single buffer comes free too late to hide a trip to memory.
-      if (!(EXP & 64) && kShape.tile_stages == 1 && ptx::elect()) {
-        shared.q[0].prefetch(inputs.q, held_window(item, Side::kQuery));
+      if (kShape.tile_stages == 1 && ptx::elect()) {
+        FOVEATE_NO_UNROLL
+        for (int part = 0; part < kQueryParts; ++part)
+          shared.q[0].prefetch(inputs.q, queries(item, part));
       }
       KeyBlocks::Walk walk(item);
       FOVEATE_NO_UNROLL
@@ -59,9 +68,10 @@ struct Producers {
         const KeyBlocks::Header block = walk.next(params.common, item);
         const Window keys = streamed_window(item, Side::kKey, kv_head, block.column);
         load_next(shared.keys.ring, shared.keys.wide, step, inputs.k, keys);
-        if (left == work.blocks()) {
-          load_next(shared.q_ring, shared.q, work.count(), inputs.q,
-                    held_window(item, Side::kQuery), true);
+        FOVEATE_NO_UNROLL
+        for (int part = 0; left == work.blocks() && part < kQueryParts; ++part) {
+          load_next(shared.q_ring, shared.q, work.count() * kQueryParts + part, inputs.q,
+                    queries(item, part));
         }
         shared.blocks.load(step, params.common, item, item.head, block);
         if constexpr (kFp8Products) {

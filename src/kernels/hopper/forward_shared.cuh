@@ -12,6 +12,7 @@ constexpr Element kElement = kVariant.element;
 constexpr int kKeys = kShape.columns;
 constexpr bool kOwnValues = !kConfig.values_in_keys;
 constexpr bool kFp8Products = kConfig.fp8_products();
+constexpr int kQueryParts = kConfig.q_parts();
 constexpr int kTransposingWarps = 2;
 
 // The buffers that blocks of K, or of V, pass through. FP8 blocks land in the narrow ones first,
@@ -39,7 +40,9 @@ struct Stream {
 };
 
 struct Shared {
-  BuffersAfter<Control, Tile<kConfig.rows(), kConfig.q_tile_dim()>, kShape.tile_stages> q;
+  BuffersAfter<Control, Tile<kConfig.rows() / kQueryParts, kConfig.q_tile_dim()>,
+               kShape.tile_stages * kQueryParts>
+      q;
   Stream<decltype(q), kConfig.k_tile_dim(), kShape.head_stages, false> keys;
   Stream<decltype(keys), kConfig.v_tile_dim(), kShape.value_stages, true> values;
   BuffersAfter<decltype(values), Tile<kWarpRows, kConfig.out_dim()>,
@@ -47,11 +50,11 @@ struct Shared {
       staging;
   Blocks<decltype(staging), kVariant, Side::kQuery, kConfig.rows(), kKeys> blocks;
   BuffersAfter<decltype(blocks), schedule::SmallTable, kConfig.gathered ? 1 : 0> table;
-  Ring<kShape.tile_stages> q_ring;
+  Ring<kShape.tile_stages * kQueryParts> q_ring;
   WorkQueue work;
 
   FOVEATE_DEVICE void init() {
-    q_ring.init(kConfig.gathered ? 32 : 1, kShape.consumer_warps());
+    q_ring.init(kConfig.gathered ? 32 : 1, kShape.consumer_warps() / kQueryParts);
     keys.init();
     values.init();
     blocks.init(kShape.consumer_warps());

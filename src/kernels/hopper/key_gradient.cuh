@@ -75,7 +75,7 @@ FOVEATE_DEVICE void load(Shared& shared, const KeyGradientParams& params) {
   u32 step = 0;
   for (auto work = shared.work.first(); work; work = work.next()) {
     const schedule::WorkItem& item = work.item();
-    if (!(EXP & 64) && kShape.tile_stages == 1 && ptx::elect()) {
+    if (kShape.tile_stages == 1 && ptx::elect()) {
       if (kConfig.key_stages() == 1) shared.k[0].prefetch(inputs.k, held_window(item, Side::kKey));
       shared.v[0].prefetch(inputs.v, held_window(item, Side::kKey));
     }
@@ -88,6 +88,8 @@ FOVEATE_DEVICE void load(Shared& shared, const KeyGradientParams& params) {
         const QueryBlocks::Header block = walk.next(params.common, item);
         const int head = item.head * members + member;
         const Window queries = streamed_window(item, Side::kQuery, head, block.column);
+        if constexpr (kConfig.fused)
+          shared.pool.aim(step, params.query_sums, item, head, block.column);
         shared.blocks.load(step, params.common, item, head, block);
         load_next(shared.dout_ring, shared.dout, step, params.dout, queries);
         ptx::Barrier& full = load_next(shared.q_ring, shared.q, step, inputs.q, queries);
@@ -95,8 +97,8 @@ FOVEATE_DEVICE void load(Shared& shared, const KeyGradientParams& params) {
         full.arrive_after_copies();
         if (member == 0 && left == work.blocks()) {
           const Window keys = held_window(item, Side::kKey);
-          load_next(shared.k_ring, shared.k, work.count(), inputs.k, keys, true);
-          load_next(shared.v_ring, shared.v, work.count(), inputs.v, keys, true);
+          load_next(shared.k_ring, shared.k, work.count(), inputs.k, keys);
+          load_next(shared.v_ring, shared.v, work.count(), inputs.v, keys);
         }
       }
     }
@@ -107,16 +109,9 @@ enum class Duty : int { kBoth, kValues, kKeys };
 
 template <Duty kDuty>
 class Consumer {
-  using Summer = QuerySummer<kConfig, decltype(Shared::pool)>;
-  using Piece = Summer::Piece;
-
  public:
   FOVEATE_DEVICE Consumer(Shared& shared, const KeyGradientParams& params, int warp)
-      : shared_(shared),
-        params_(params),
-        warp_(warp),
-        logits_(params.common.scores),
-        summer_(shared.pool, params.query_sums, warp) {}
+      : shared_(shared), params_(params), warp_(warp), logits_(params.common.scores) {}
 
   FOVEATE_DEVICE void run() {
     const int members = params_.common.group_size;
@@ -137,7 +132,6 @@ class Consumer {
       for (int member = 0; member < members; ++member) {
         const int head = item.head * members + member;
         logits_.enter(item.sequence, {{head, head}});
-        if constexpr (kConfig.fused) summer_.enter(item, head);
         FOVEATE_NO_UNROLL
         for (int query = first + (work.blocks() - 1) * kQueries; query >= first;
              query -= kQueries, ++step_) {
@@ -146,13 +140,12 @@ class Consumer {
       }
       if constexpr (!kConfig.fused) shared_.k_ring.release(held_);
       shared_.v_ring.release(held_);
-      store(item);
+      store(rows(item));
       if constexpr (kDuty != Duty::kValues) logits_.store_scores(item.sequence, rows(item));
       work.release();
     }
     if constexpr (kConfig.fused) {
-      add_only_to_queries(0);
-      ptx::wait_for_store_reads();
+      add_only_to_queries(true);
     }
   }
 
@@ -168,7 +161,7 @@ class Consumer {
         shared_.blocks.release(step_);
         shared_.q_ring.skip(step_);
         shared_.dout_ring.skip(step_);
-        if constexpr (kConfig.fused) add_only_to_queries(block.column);
+        if constexpr (kConfig.fused) add_only_to_queries(false);
       } else {
         add_to_both(block);
       }
@@ -184,7 +177,7 @@ class Consumer {
     start_weight_slopes(slopes);
     const auto survivors = logits_.template survivors<kQueries>(block.column);
     finish_weights_and_slopes(weights, slopes, logits_, block, terms(), survivors, [&] {
-      if constexpr (kConfig.fused) summer_.await(step_);
+      if constexpr (kConfig.fused && !(EXP & 4)) shared_.pool.await(step_);
     });
     shared_.blocks.release(step_);
 
@@ -193,43 +186,38 @@ class Consumer {
     packed_weights.assign(weights);
     packed_slopes.assign(slopes);
     pin(packed_slopes);
+    start_weighted_sum(dv_, packed_weights, dout());
     Piece piece;
-    // Wide blocks leave no registers for the piece until both fragments are packed.
-    constexpr bool kWide = kConfig.fused && kQueries > 64;
-    constexpr bool kLate = kWide && !(EXP & 8);
-    if constexpr (kLate) start_weighted_sum(dv_, packed_weights, dout());
     if constexpr (kConfig.fused) {
-      if constexpr (!kLate) pin(packed_weights);
-      if constexpr (kWide) summer_.pool(step_, packed_slopes);
-      summer_.start(piece, step_, pooled_keys());
-      if constexpr (!kWide) summer_.pool(step_, packed_slopes);
+      if (EXP & 4) shared_.pool.await(step_);
+      shared_.pool.put(step_, warp_, packed_slopes);
+      shared_.pool.start(piece, step_, warp_, pooled_keys());
     }
-    if constexpr (!kLate) start_weighted_sum(dv_, packed_weights, dout());
     start_weighted_sum(dk_, packed_slopes, q());
-    if constexpr (kConfig.fused) {
-      wait_for_products<kLate ? 1 : 2>(piece);
-      finish_piece(piece, block.column);
-    }
     wait_for_products<1>(dv_, packed_weights);
     shared_.dout_ring.release(step_);
+    if constexpr (kConfig.fused) {
+      pin(piece);
+      finish_piece(piece, false);
+    }
     wait_for_products<0>(dk_, packed_slopes);
     shared_.q_ring.release(step_);
   }
 
   // For a block that this group's keys don't see, and after the last block.
-  FOVEATE_DEVICE void add_only_to_queries(int query) {
+  FOVEATE_DEVICE void add_only_to_queries(bool last) {
     Piece piece;
-    summer_.await(step_);
-    summer_.start(piece, step_, pooled_keys());
-    summer_.pool(step_, PackedScores{});
+    shared_.pool.await(step_);
+    shared_.pool.start(piece, step_, warp_, pooled_keys());
+    shared_.pool.put(step_, warp_, PackedScores{});
     wait_for_products<0>(piece);
-    finish_piece(piece, query);
+    finish_piece(piece, last);
   }
 
-  FOVEATE_DEVICE void finish_piece(const Piece& piece, int query) {
+  FOVEATE_DEVICE void finish_piece(const Piece& piece, bool last) {
     if (pooled_ != held_) shared_.k_ring.release(pooled_);
     pooled_ = held_;
-    summer_.finish(piece, query);
+    shared_.pool.finish(piece, step_, warp_, last);
   }
 
   FOVEATE_DEVICE void add_to_values(const QueryBlocks::Block& block) {
@@ -300,29 +288,14 @@ class Consumer {
     start_dots<kElement>(slopes, shared_.v[shared_.v_ring.stage(held_)], group_row(), dout());
   }
 
-  FOVEATE_DEVICE void store(const schedule::WorkItem& item) const {
+  FOVEATE_DEVICE void store(const Both<Row>& mine) const {
     if constexpr (kDuty != Duty::kKeys) {
-      store<kVariant.value_dim>(item, dv_, logits_.survivor_scale(), params_.dv, params_.dv_map);
+      kernels::store_rows<kElement, kVariant.value_dim>(params_.dv, mine, dv_,
+                                                        scaling(mine, logits_.survivor_scale()));
     }
     if constexpr (kDuty != Duty::kValues) {
-      store<kVariant.head_dim>(item, dk_, params_.common.scores.scores.scale, params_.dk,
-                               params_.dk_map);
-    }
-  }
-
-  template <int kDim>
-  FOVEATE_DEVICE void store(const schedule::WorkItem& item, const Fragment<padded(kDim)>& sums,
-                            float factor, const Strided<u16>& tensor, const TensorMap& map) const {
-    const Both<Row> mine = rows(item);
-    if constexpr (kConfig.fused && (EXP & 2)) {
-      const int row = warp_ * kWarpRows;
-      const Window window{Row(item, Side::kKey, row, 1).position,
-                          item.sequence.k.span - item.row - row};
-      store_rows_staged<kElement>(
-          map, reinterpret_cast<Tile<kWarpRows, kDim>&>(shared_.pool.staging[warp_]), window, sums,
-          scaling(mine, factor));
-    } else {
-      kernels::store_rows<kElement, kDim>(tensor, mine, sums, scaling(mine, factor));
+      kernels::store_rows<kElement, kVariant.head_dim>(
+          params_.dk, mine, dk_, scaling(mine, params_.common.scores.scores.scale));
     }
   }
 
@@ -346,7 +319,6 @@ class Consumer {
   const KeyGradientParams& params_;
   int warp_;  // among those with this duty
   u32 step_ = 0;
-  Summer summer_;
   u32 held_ = 0;    // counts tiles
   u32 pooled_ = 0;  // the tile whose block was pooled last
   kernels::Logits<kVariant, Side::kKey> logits_;
@@ -371,7 +343,11 @@ extern "C" __global__ void __launch_bounds__(kConfig.warps().threads(), 1)
   run_roles<kConfig.warps()>(
       shared, [&] { QueryBlocks::serve(shared.work, params.common); },
       [&](int warp) {
-        if (warp == kLoaderWarp) load(shared, params);
+        if (warp == kLoaderWarp) {
+          load(shared, params);
+        } else if constexpr (kConfig.fused) {
+          shared.pool.add_pieces(params.query_sums, warp % 2);
+        }
       },
       [&](int warp) { consume<kConfig.paired>(shared, params, warp); });
 }

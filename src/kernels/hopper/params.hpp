@@ -130,10 +130,7 @@ struct KeyGradientParams {
   Strided<u16> dk;
   Strided<u16> dv;
   RowStatistics statistics;
-  // If fused.
-  QuerySums query_sums;
-  TensorMap dk_map;
-  TensorMap dv_map;
+  QuerySums query_sums;  // if fused
 };
 
 struct SquaresParams {

@@ -19,7 +19,7 @@ FOVEATE_DEVICE void load(Shared& shared, const QueryGradientParams& params) {
   u32 step = 0;
   for (auto work = shared.work.first(); work; work = work.next()) {
     // The consumers read O and dO themselves as soon as they start the tile.
-    if (!(EXP & 64) && ptx::elect()) {
+    if (ptx::elect()) {
       const Window queries = held_window(work.item(), Side::kQuery);
       shared.dout[0].prefetch(params.out_map, queries);
       shared.dout[0].prefetch(params.dout_map, queries);

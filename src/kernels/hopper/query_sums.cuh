@@ -1,99 +1,116 @@
 // dQ inside the key-gradient kernel. The two consumer groups pool a block's dS in shared memory,
-// each multiplies half of it with the held keys, and the pieces are added to QuerySums.
+// each multiplies half of it with the held keys, and a spare warp adds that piece to QuerySums.
+// A block's product runs one step late, even across tiles, so that neither group waits for the
+// other and one's exponentials can run under the other's products.
 #pragma once
 
 #include "kernels/hopper/ring.cuh"
 
 namespace foveate::hopper {
 
-// The members of the kernel's `Shared`, with buffers that follow `Previous`.
+using Piece = Fragment<kPanelColumns>;
+
+// A member of the kernel's `Shared`, with buffers that follow `Previous`.
 template <class Previous, KeyGradientConfig kConfig>
-struct SlopePool {
-  static constexpr int kWarps = kConfig.shape.consumer_warps();
-  struct alignas(1024) Slab {
-    ptx::Words words[QuerySums::kSlabFloats / 4];
-  };
-
-  BuffersAfter<Previous, Tile<kConfig.rows(), kConfig.shape.columns>, kConfig.fused ? 2 : 0> slopes;
-  BuffersAfter<decltype(slopes), Slab, kConfig.fused ? kWarps : 0> staging;
-  ptx::Barrier pooled;
-
-  static constexpr u32 kEnd = decltype(staging)::kEnd;
-
-  FOVEATE_DEVICE void init() {
-    if (kConfig.fused) pooled.init(kWarps);
-  }
-};
-
-// A block's product runs one step late, even across tiles, so that neither group waits for the
-// other and one's exponentials can run under the other's products.
-template <KeyGradientConfig kConfig, class Pool>
-class QuerySummer {
+class SlopePool {
   static constexpr Element kElement = kConfig.variant.element;
   static constexpr int kQueries = kConfig.shape.columns;
-  static constexpr int kPanels = QuerySums::panels(kConfig.variant.head_dim);
+  static constexpr int kGroups = kConfig.shape.groups;
   // The groups divide the columns of dQ if it has two panels, and otherwise its rows.
-  static_assert(!kConfig.fused || kPanels * kQueries == 2 * kGroupRows);
+  static constexpr int kPanels = QuerySums::panels(kConfig.variant.head_dim);
+  static_assert(!kConfig.fused || kPanels * kQueries == kGroups * kGroupRows);
+  // The loader leads the consumers by its stages and one more, and they the adding warps by two.
+  static constexpr u32 kTargets = 8;
+  static_assert(kConfig.shape.head_stages + 3 < kTargets);
+
+  struct alignas(128) Slab {
+    ptx::Words words[QuerySums::kSlabFloats / 4];
+  };
+  struct Target {
+    int first_slab;
+    int queries;
+  };
+
+  using Slopes = BuffersAfter<Previous, Tile<kConfig.rows(), kQueries>, kConfig.fused ? 2 : 0>;
+  using Staging = BuffersAfter<Slopes, Slab, kConfig.fused ? 4 * kGroups : 0>;
 
  public:
-  using Piece = Fragment<kPanelColumns>;
+  static constexpr u32 kEnd = Staging::kEnd;
 
-  FOVEATE_DEVICE QuerySummer(Pool& pool, const QuerySums& sums, int warp)
-      : pool_(pool), sums_(sums), warp_(warp) {}
+  FOVEATE_DEVICE void init() {
+    if (!kConfig.fused) return;
+    pooled_.init(kGroups);
+    for (Ring<1>& ring : staged_) ring.init(4, 1);
+    for (bool& flag : ended_) flag = false;
+    targets_[kTargets - 1] = {};  // the very first piece is of nothing
+  }
 
-  FOVEATE_DEVICE void enter(const schedule::WorkItem& item, int head) {
-    first_slab_ = ptx::uniform(sums_.slab(item.sequence, head, warp_query()));
-    end_ = ptx::uniform(item.columns.end - warp_query());
+  // For the loader's warp, before it loads the block's queries.
+  FOVEATE_DEVICE void aim(u32 step, const QuerySums& sums, const schedule::WorkItem& item, int head,
+                          int query) {
+    targets_[step % kTargets] = {sums.slab(item.sequence, head, query), item.columns.end - query};
+    __syncwarp();
   }
 
   // Waits for the block before `step`. Everyone has then finished with the one before that, too.
-  FOVEATE_DEVICE void await(u32 step) { pool_.pooled.wait((step + 1) % 2); }
+  FOVEATE_DEVICE void await(u32 step) { pooled_.wait((step + 1) % 2); }
 
-  // Starts the piece of the block before `step`. The very first is of nothing, and is dropped.
+  // Starts a consumer warp's piece of the block before `step`.
   template <class Keys>
-  FOVEATE_DEVICE void start(Piece& piece, u32 step, const Keys& keys) {
-    const auto& slopes = pool_.slopes[(step + 1) % 2];
-    const int column = warp_ / 4 * kPanelColumns;
+  FOVEATE_DEVICE static void start(Piece& piece, u32 step, int warp, const Keys& keys) {
+    const int column = warp / 4 * kPanelColumns;
     start_transposed_sum<kElement>(
-        piece, slopes.template columns_from<kGroupRows>(kPanels == 1 ? column : 0),
+        piece,
+        Slopes{}[(step + 1) % 2].template columns_from<kGroupRows>(kPanels == 1 ? column : 0),
         keys.template columns_from<kPanelColumns>(kPanels == 1 ? 0 : column));
   }
 
-  FOVEATE_DEVICE void pool(u32 step, const Packed<kElement, kQueries>& slopes) {
-    store_packed(pool_.slopes[step % 2], warp_ * kWarpRows, slopes);
+  FOVEATE_DEVICE static void put(u32 step, int warp, const Packed<kElement, kQueries>& slopes) {
+    store_packed(Slopes{}[step % 2], warp * kWarpRows, slopes);
   }
 
-  // After pool() and the wait for the piece. The block just pooled starts at `query`.
-  FOVEATE_DEVICE void finish(const Piece& piece, int query) {
-    const bool wanted = pending_slab_ >= 0;
-    float* to = sums_.template at<kPanels>(pending_slab_, kPanels == 1 ? 0 : warp_ / 4);
-    pending_slab_ = query < end_ ? first_slab_ + query / kWarpRows : -1;
-    auto& staging = pool_.staging[warp_];
-    ptx::wait_for_store_reads();
-    __syncwarp();
+  // After put() and the wait for the piece.
+  FOVEATE_DEVICE void finish(const Piece& piece, u32 step, int warp, bool last) {
+    ptx::Barrier& full = staged_[warp / 4].claim(step);
     FOVEATE_UNROLL
     for (int i = 0; i < Piece::kSize / 4; ++i) {
-      staging.words[32 * i + ptx::lane()] = ptx::words_of(&piece.value[4 * i]);
+      Staging{}[warp].words[32 * i + ptx::lane()] = ptx::words_of(&piece.value[4 * i]);
     }
-    ptx::fence_async_reads();
+    if (last) ended_[warp / 4] = true;
     __syncwarp();
-    if (ptx::elect()) {
-      pool_.pooled.arrive();
-      if (wanted) ptx::add_floats(to, ptx::shared_address(&staging), sizeof(staging));
-      ptx::commit_stores();
+    if (ptx::lane() == 0) full.arrive();
+  }
+
+  // For a group's adding warp. A fence takes several hundred cycles while products run, which the
+  // consumers can't spare; this one covers their dS too.
+  FOVEATE_DEVICE void add_pieces(const QuerySums& sums, int group) {
+    FOVEATE_NO_UNROLL
+    for (u32 step = 0;; ++step) {
+      staged_[group].await(step);
+      ptx::fence_async_reads();
+      if (ptx::elect()) {
+        const Target target = targets_[(step - 1) % kTargets];
+        pooled_.arrive();
+        FOVEATE_NO_UNROLL
+        for (int warp = 4 * group; warp < 4 * group + 4; ++warp) {
+          const int slab = kPanels == 1 ? warp : warp % 4;
+          if (slab * QuerySums::kSlabRows >= target.queries) break;
+          ptx::add_floats(sums.at<kPanels>(target.first_slab + slab, group % kPanels),
+                          ptx::shared_address(&Staging{}[warp]), sizeof(Slab));
+        }
+        ptx::commit_stores();
+        ptx::wait_for_store_reads();
+      }
+      if (ptx::any_lane(ended_[group])) return;
+      staged_[group].release(step);
     }
   }
 
  private:
-  // Of a block's queries, the first in this warp's part of a piece.
-  FOVEATE_DEVICE int warp_query() const { return (kPanels == 1 ? warp_ : warp_ % 4) * kWarpRows; }
-
-  Pool& pool_;
-  const QuerySums& sums_;
-  int warp_;
-  int first_slab_ = 0;
-  int end_ = 0;
-  int pending_slab_ = -1;
+  ptx::Barrier pooled_;
+  Ring<1> staged_[kGroups];
+  Target targets_[kTargets];
+  bool ended_[kGroups];
 };
 
 }  // namespace foveate::hopper

@@ -72,12 +72,11 @@ class Ring {
 // Claims the ring's next buffer and fills it from a tensor. Called by a whole warp.
 template <int kStages, class Tiles>
 FOVEATE_DEVICE ptx::Barrier& load_next(Ring<kStages>& ring, Tiles tiles, u32 use,
-                                       const TensorMap& map, const Window& window,
-                                       bool once = false) {
+                                       const TensorMap& map, const Window& window) {
   ptx::Barrier& full = ring.claim(use);
   if (ptx::elect()) {
     full.arrive_expecting(Tiles::Item::kBytes);
-    tiles[ring.stage(use)].load(map, window, full, 0, once);
+    tiles[ring.stage(use)].load(map, window, full);
   }
   return full;
 }

@@ -79,9 +79,9 @@ struct alignas(1024) Tile {
 
   // The caller makes `done` expect kBytes.
   FOVEATE_DEVICE void load(const TensorMap& map, const Window& window, ptx::Barrier& done,
-                           int first_column = 0, bool once = false) {
+                           int first_column = 0) {
     each_box(map, window, first_column, [&](const ptx::Corner& corner, u32 at) {
-      ptx::load_box(address() + at, &map, corner, done, once);
+      ptx::load_box(address() + at, &map, corner, done);
     });
   }
 

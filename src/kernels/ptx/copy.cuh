@@ -14,19 +14,7 @@ FOVEATE_DEVICE void prefetch_map(const void* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }
 
-FOVEATE_DEVICE void load_box(u32 to, const void* map, const Corner& c, Barrier& done,
-                             bool once = false) {
-#if EXP & 128
-  if (once) {
-    asm volatile(
-        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-        " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;" ::"r"(to),
-        "l"(map), "r"(done.address()), "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2]), "r"(c.at[3]),
-        "r"(c.at[4]), "l"(0x12F0000000000000ULL)
-        : "memory");
-    return;
-  }
-#endif
+FOVEATE_DEVICE void load_box(u32 to, const void* map, const Corner& c, Barrier& done) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(to),
@@ -43,15 +31,6 @@ FOVEATE_DEVICE void prefetch_box(const void* map, const Corner& c) {
 }
 
 FOVEATE_DEVICE void store_box(const void* map, const Corner& c, u32 from) {
-#if EXP & 256
-  asm volatile(
-      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%2, %3, %4, %5, "
-      "%6}], [%1], %7;" ::"l"(map),
-      "r"(from), "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2]), "r"(c.at[3]), "r"(c.at[4]),
-      "l"(0x12F0000000000000ULL)
-      : "memory");
-  return;
-#endif
   asm volatile(
       "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5, %6}], [%1];" ::
           "l"(map),
@@ -82,6 +61,27 @@ FOVEATE_DEVICE void fence_async_reads() {
 // Writes kBytes (4, 8 or 16): the first `read` of them from `from`, and zeros for the rest.
 template <int kBytes>
 FOVEATE_DEVICE void copy_async(u32 to, const void* from, int read) {
+#if EXP & 14
+  if constexpr (kBytes == 16) {
+#if EXP & 2
+#define FOVEATE_HINT ".L2::256B"
+#elif EXP & 4
+#define FOVEATE_HINT ".L2::128B"
+#else
+#define FOVEATE_HINT ""
+#endif
+    if (EXP & 8)
+      asm volatile("cp.async.cg.shared.global.L2::cache_hint" FOVEATE_HINT
+                   " [%0], [%1], 16, %2, %3;" ::"r"(to),
+                   "l"(from), "r"(read), "l"(0x12F0000000000000ULL)
+                   : "memory");
+    else
+      asm volatile("cp.async.cg.shared.global" FOVEATE_HINT " [%0], [%1], 16, %2;" ::"r"(to),
+                   "l"(from), "r"(read)
+                   : "memory");
+    return;
+  }
+#endif
   if constexpr (kBytes == 16) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(read)
                  : "memory");

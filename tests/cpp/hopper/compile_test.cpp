@@ -75,6 +75,7 @@ std::vector<Case> cases() {
       Case("dim64_short", 64, 64).where([](Problem& p) { p.rows_q = p.rows_k = 128; }),
       Case("dim96_half", 96, 96).where(half),
       Case("dim128", 128, 128),
+      Case("dim128_short", 128, 128).where([](Problem& p) { p.rows_q = p.rows_k = 128; }),
       Case("dim192_128", 192, 128),
       Case("dim256", 256, 256),
       Case("dim59_negative_scale", 59, 59).where([](Problem& p) { p.scores.scale = -1; }).untuned(),
