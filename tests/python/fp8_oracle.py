@@ -56,9 +56,9 @@ def call_of(case, **axes):
     return Call(case, dataclasses.replace(inputs, **stored, dout=None), scales)
 
 
-def check(call, device):
+def check(call, device, **options):
     """The CPU keeps the promise of bfloat16 inputs, and a GPU that of rounded weights."""
-    results = call.run(device)
+    results = call.run(device, **options)
     if device == "cpu":
         harness.expect(call.case, call.values()).assert_met_by(results)
     assert_within_rounded_weights(call, results)
