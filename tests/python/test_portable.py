@@ -8,6 +8,7 @@ import math
 import pytest
 import torch
 
+import fp8_oracle
 from cache_oracle import check_call
 from caches import decode, mixed
 from cases import EVERYTHING, dense, packed
@@ -81,6 +82,13 @@ def test_portable_kernels_without_asynchronous_copies(gpu, portable, pretend):
 def test_portable_kernels_with_a_cache(gpu, portable, case):
     check_call(case, gpu)
     assert "gathered" in portable[-1]
+
+
+def test_portable_kernels_with_fp8_inputs(gpu, portable):
+    fp8_oracle.check(
+        fp8_oracle.call_of(RAGGED.but(dim=80, causal=True), q="bg", k="g", v="bg"), gpu
+    )
+    assert "portable forward" in portable[-1]
 
 
 def test_portable_kernels_with_a_dynamic_mask(gpu, portable):

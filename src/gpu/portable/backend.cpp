@@ -219,6 +219,6 @@ const Backend kBackend{
     {Feature::kCache, Feature::kPaging, Feature::kFp8, Feature::kValuesInKeys, Feature::kAppend,
      Feature::kRotary, Feature::kSplits, Feature::kBatchInvariance, Feature::kSoftcap,
      Feature::kAlibi, Feature::kBias, Feature::kBiasGradient, Feature::kMask, Feature::kSinks,
-     Feature::kDropout, Feature::kWeights, Feature::kDynamicMask}};
+     Feature::kDropout, Feature::kWeights, Feature::kDynamicMask, Feature::kFp8Inputs}};
 
 }  // namespace foveate::portable

@@ -108,6 +108,7 @@ std::optional<Config> cheapest(Config config, const Chip& chip, int rows, int co
     if (bytes > chip.shared_bytes || (columns != 0 && shape.columns != columns)) continue;
     if (config.variant.lifetimes != Access::kNone && shape.rows() > rules::SlotBlock::kSize)
       continue;
+    if (config.fp8_queries && !shape.staged) continue;
     const int registers = registers_of(config);
     config.shape.resident =
         std::min({(chip.shared_bytes + kSystemSharedBytes) / (bytes + kSystemSharedBytes),
@@ -132,9 +133,11 @@ std::optional<Config> choose_config(const Problem& problem, Pass pass, const Chi
                 .shape = {},
                 .gathers = forward && gathers(problem, chip.multiprocessors),
                 .paged = problem.has(Operand::kPageTable),
-                .values_in_keys = !problem.has(Operand::kV)};
+                .values_in_keys = !problem.has(Operand::kV),
+                .fp8_queries = problem.fp8_inputs()};
   Variant& variant = config.variant;
-  if (variant.element == Element::kFloat32) variant.folded = kernels::Folded::kNothing;
+  if (variant.element == Element::kFloat32 || config.fp8_queries)
+    variant.folded = kernels::Folded::kNothing;
 
   // The block's width decides the bits, so it is chosen before the lengths are looked at.
   const auto reference = [&] { return cheapest(config, chip, config.gathers ? 16 : kManyRows, 0); };
@@ -149,13 +152,13 @@ std::optional<Config> choose_config(const Problem& problem, Pass pass, const Chi
 
 gpu::KernelSpec spec_of(const Config& config, const std::string& target) {
   constexpr std::array kKernels{"forward", "query_gradient", "key_gradient", "squares", "squares"};
-  const auto& [variant, pass, shape, gathers, paged, values_in_keys] = config;
+  const auto& [variant, pass, shape, gathers, paged, values_in_keys, fp8_queries] = config;
   const auto& [warps, stripes, slices, columns, stages, staged, resident] = shape;
   const std::string kernel = kKernels.at(static_cast<std::size_t>(pass));
   const std::string spelled =
       gpu::braced(variant, "Pass{" + std::to_string(static_cast<int>(pass)) + "}",
                   gpu::braced(warps, stripes, slices, columns, stages, staged, resident), gathers,
-                  paged, values_in_keys);
+                  paged, values_in_keys, fp8_queries);
   return {"foveate_portable_" + kernel,
           gpu::precision_preamble(variant.element) +
               "#include \"kernels/portable/config.hpp\"\n"

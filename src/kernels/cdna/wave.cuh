@@ -74,7 +74,7 @@ template <Element kElement>
 FOVEATE_DEVICE void multiply(float* sums, const Left& left, const Right& right) {
   FOVEATE_UNROLL
   for (int half = 0; half < 2; ++half) {
-    float* mine = sums + 2 * half;
+    float* mine = half == 0 ? sums : sums + 2;
     const Right row{{left.word[half], left.word[2 + half]}};
     Floats x{mine[0], mine[1], mine[4], mine[5]};
     if constexpr (kElement == Element::kFloat16) {

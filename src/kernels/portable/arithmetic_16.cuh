@@ -13,10 +13,10 @@ FOVEATE_DEVICE Striped<Scores> dots_of(const Held<kDim>& held, Tile<kColumns, kD
   const auto add = [&](int step) {
     const auto left = striped([&](int stripe) { return held.left(stripe, step); });
     FOVEATE_UNROLL
-    for (int i = 0; i < kColumns / 16; ++i) {
-      const wave::Right right = wave::load_right_transposed(block.square(16 * i, step));
+    for (int i = 0; i < Scores::kSize; i += 8) {
+      const wave::Right right = wave::load_right_transposed(block.square(2 * i, step));
       each_stripe([&](int stripe) {
-        wave::multiply<kElement>(&dots[stripe].value[8 * i], left[stripe], right);
+        wave::multiply<kElement>(&dots[stripe].value[i], left[stripe], right);
       });
     }
   };
@@ -42,17 +42,17 @@ FOVEATE_DEVICE void add_weighted(Striped<Slice<kDim>>& sums, const Striped<Score
   const int first_step = kSteps % 4 == 0 ? 0 : warp_slice() * kSteps;
   if (kSteps % 4 == 0) block.start += warp_slice() * (kSteps / 4 * kColumns * kPanelBytes);
   FOVEATE_UNROLL
-  for (int i = 0; i < kColumns / 16; ++i) {
+  for (int i = 0; i < Scores::kSize; i += 8) {
     const auto left = striped([&](int stripe) {
-      const float* x = &weights[stripe].value[8 * i];
+      const float* x = &weights[stripe].value[i];
       return wave::Left{{ptx::pack<kElement>(x[0], x[1]), ptx::pack<kElement>(x[2], x[3]),
                          ptx::pack<kElement>(x[4], x[5]), ptx::pack<kElement>(x[6], x[7])}};
     });
     FOVEATE_UNROLL
     for (int step = 0; step < kSteps; ++step) {
-      const wave::Right right = wave::load_right(block.square(16 * i, first_step + step));
+      const wave::Right right = wave::load_right(block.square(2 * i, first_step + step));
       each_stripe([&](int stripe) {
-        wave::multiply<kElement>(&sums[stripe].value[8 * step], left[stripe], right);
+        wave::multiply<kElement>(&sums[stripe].value[i64{8} * step], left[stripe], right);
       });
     }
   }

@@ -40,6 +40,7 @@ struct Config {
   bool gathers = false;  // it packs a query group into a tile, and cuts keys into parts
   bool paged = false;
   bool values_in_keys = false;
+  bool fp8_queries = false;  // like FP8 keys and values, they are widened on their way in
 
   FOVEATE_SHARED constexpr Side side() const {
     return pass == Pass::kKeyGradient ? Side::kKey : Side::kQuery;

@@ -62,7 +62,7 @@ struct StripeBlock : Block {
 template <class OnCap>
 FOVEATE_DEVICE void apply_rules(const Logits& logits, Scores& dots, const StripeBlock& block,
                                 OnCap on_cap) {
-  if constexpr (!kVariant.plain() || kVariant.folded != kernels::Folded::kScale) {
+  if constexpr (!kVariant.plain() || kVariant.fp8 || kVariant.folded != kernels::Folded::kScale) {
     logits.apply(dots, block, on_cap);
   } else if (block.edge) {
     logits_for(block.params, block.item, block.stripe).apply(dots, block);

@@ -111,7 +111,7 @@ struct Tile {
         if (one.source.missing) {
           shared_at<ptx::Words>(one.to) = {{~0U, ~0U, ~0U, ~0U}};
         } else if constexpr (kAsync) {
-          wave::copy_async<16>(one.to, one.source.data + one.column * kElementBytes,
+          wave::copy_async<16>(one.to, one.source.data + i64{one.column} * kElementBytes,
                                one.count * kElementBytes);
         } else {
           shared_at<ptx::Words>(one.to) = kNarrow ? widened(loaded[i]) : loaded[i];
@@ -132,8 +132,8 @@ struct Tile {
     template <bool kNarrow>
     FOVEATE_DEVICE ptx::Words load() const {
       constexpr int kBytes = kNarrow ? 1 : kElementBytes;
-      return fetch<kUnitColumns * kBytes, kDim % kUnitColumns == 0>(source.data + column * kBytes,
-                                                                    exists ? count * kBytes : 0);
+      return fetch<kUnitColumns * kBytes, kDim % kUnitColumns == 0>(
+          source.data + i64{column} * kBytes, exists ? count * kBytes : 0);
     }
   };
 
@@ -161,14 +161,16 @@ class Held {
       : tile_{start} {
     const auto source = [&](int row_in_tile, int column = 0) {
       const Row row(item, kSide, row_in_tile, pack_of(params));
-      return Source{input.at(row.position) + i64{column} * kElementBytes, row.used};
+      return Source{
+          input.at(row.position) + i64{column} * (kConfig.fp8_queries ? 1 : kElementBytes),
+          row.used};
     };
     if constexpr (kShape.staged) {
       Sources<kShape.rows()> sources;
       FOVEATE_UNROLL
       for (int i = 0; i < sources.kCount; ++i)
         sources.of[i] = source(sources.row(i), copied_column());
-      tile_.fill(sources);
+      tile_.template fill<kConfig.fp8_queries>(sources);
     } else {
       each_stripe([&](int stripe) {
         rows_[stripe] = kernels::both(
