@@ -14,6 +14,7 @@ from caches import decode, mixed
 from cases import EVERYTHING, dense, packed
 from foveate import _launch, _native
 from harness import expect, run
+from planes import Plane
 from top_keys import Selection
 
 SMALL = {"heads": 2, "kv_heads": 1}
@@ -82,6 +83,19 @@ def test_portable_kernels_without_asynchronous_copies(gpu, portable, pretend):
 def test_portable_kernels_with_a_cache(gpu, portable, case):
     check_call(case, gpu)
     assert "gathered" in portable[-1]
+
+
+@pytest.mark.parametrize(
+    ("chip", "changes"),
+    [(None, {"dim": 128}), (RTX_3090, {"dim": 59, "softcap": 2.0, "mask": Plane("b1qk")})],
+    ids=["own", "rules"],
+)
+def test_portable_kernels_fuse_when_queries_see_many_keys(gpu, portable, pretend, chip, changes):
+    if chip:
+        pretend(*chip)
+    case = packed((131, 0, 75), (700, 300, 610), used_q=(131, 0, 70), margins=(3, 5), **SMALL)
+    meets_the_oracle(case.but(causal=True, lse_gradient=True, **changes), gpu)
+    assert "fused" in portable[-1]
 
 
 def test_portable_kernels_with_fp8_inputs(gpu, portable):

@@ -118,14 +118,18 @@ class ForwardPlan final : public PortablePlan {
   std::optional<gpu::SplitMerge> merge_;
 };
 
-// No two blocks add to the same result, so backward always repeats bit for bit.
+// Unless it is fused, no two blocks add to the same result, and the bits repeat.
 class BackwardPlan final : public PortablePlan {
  public:
   explicit BackwardPlan(const Problem& problem)
       : PortablePlan(problem),
-        queries_(problem, Pass::kQueryGradient, device_, chip_, workspace_),
         keys_(problem, Pass::kKeyGradient, device_, chip_, workspace_),
-        statistics_(problem, workspace_) {
+        queries_(problem, fused() ? Pass::kAroundFused : Pass::kQueryGradient, device_, chip_,
+                 workspace_),
+        statistics_(problem, workspace_),
+        sums_(workspace_.reserve(fused() ? sizeof(float) * problem.batch_entries() * problem.heads *
+                                               plane_of_sums()
+                                         : 0)) {
     std::vector requests{queries_.request(), keys_.request()};
     if (problem.has(kDsinks)) {
       requests.push_back(gpu::small_kernel_request("sink_gradient", chip_.target, sinks_));
@@ -135,24 +139,46 @@ class BackwardPlan final : public PortablePlan {
   }
 
   std::string summary() const override {
+    if (fused())
+      return concat("portable backward for ", chip_.target, ": fused (", keys_.schedule().summary(),
+                    ")");
     return concat("portable backward for ", chip_.target, ": dq (", queries_.schedule().summary(),
                   "), then dk and dv (", keys_.schedule().summary(), ")");
   }
 
  private:
+  bool fused() const { return keys_.config().fused; }
+  i64 plane_of_sums() const {
+    return i64{round_up(problem_.rows_q, 8)} * padded(problem_.head_dim);
+  }
+
   void launch(Operands operands, gpu::Launches& launches) const override {
     const rules::Batch batch = batch_of(problem_, operands.buffers);
     const kernels::RowStatistics statistics = statistics_.bind(operands.buffers.workspace);
     const Strided<const float> lse = operands.floats<const float>(kLse);
     if (summarizer_) operands.mask = summarizer_->launch(operands.buffers, launches);
-    const QueryGradientParams of_queries{
-        queries_.common(operands, batch),    operands.input(kOut), lse,
-        operands.floats<const float>(kDlse), operands.result(kDq), statistics};
+    const Strided<float> sums{gpu::WorkspaceLayout::at<float>(operands.buffers.workspace, sums_),
+                              problem_.heads * plane_of_sums(), plane_of_sums(),
+                              padded(problem_.head_dim)};
+    QueryGradientParams of_queries{queries_.common(operands, batch),
+                                   operands.input(kOut),
+                                   lse,
+                                   operands.floats<const float>(kDlse),
+                                   operands.result(kDq),
+                                   statistics,
+                                   sums};
     const KeyGradientParams of_keys{keys_.common(operands, batch), operands.result(kDk),
-                                    operands.result(kDv), statistics};
+                                    operands.result(kDv), statistics, sums};
     launches.prepare(prepare_, {of_queries.common.schedule, of_keys.common.schedule});
     queries_.launch(launches, &of_queries);
     keys_.launch(launches, &of_keys);
+    if (fused()) {
+      // The first pass has used up the schedule's tickets, if it has any.
+      if (problem_.schedule == FOVEATE_SCHEDULE_DYNAMIC_PERSISTENT)
+        launches.prepare(prepare_, {of_queries.common.schedule});
+      of_queries.rounds = true;
+      queries_.launch(launches, &of_queries);
+    }
     if (squares_)
       squares_->launch(launches, operands, of_queries.common.schedule, statistics.delta);
     if (problem_.has(kDsinks)) {
@@ -166,9 +192,10 @@ class BackwardPlan final : public PortablePlan {
     }
   }
 
-  TileLauncher queries_;
   TileLauncher keys_;
+  TileLauncher queries_;
   gpu::PlannedStatistics statistics_;
+  std::size_t sums_;
   gpu::Kernel sinks_;
 };
 
@@ -210,7 +237,7 @@ std::unique_ptr<Plan> plan(const Problem& problem) {
 
 }  // namespace
 
-const Backend kBackend{
+constinit const Backend kBackend{
     "portable",
     FOVEATE_BACKEND_PORTABLE,
     FOVEATE_DEVICE_CUDA,

@@ -29,6 +29,30 @@ bool gathers(const Problem& problem, int multiprocessors) {
          problem.rows_k >= std::max<i64>(1024, i64{8} * problem.rows_q);
 }
 
+// Whether dQ should come from the key-gradient kernel. That saves two of seven products, and costs
+// two passes over fp32 sums, whose order varies.
+bool fuses(const Problem& problem, const Chip& chip) {
+  constexpr int kFewestKeys = 448;
+  if (problem.deterministic || problem.lifetimes || problem.dtype == FOVEATE_FLOAT32 ||
+      std::max(problem.head_dim, problem.value_dim) > 256 || gpu::parse_target(chip.target).amd) {
+    return false;
+  }
+  const int sequences = problem.packed ? std::max(problem.sequences, 1) : 1;
+  const rules::Visibility typical{problem.band, problem.rows_q / sequences,
+                                  problem.rows_k / sequences};
+  return typical.partners(Side::kQuery, typical.len_q / 2).size() >= kFewestKeys;
+}
+
+bool suits(const Config& config) {
+  const Shape& shape = config.shape;
+  // A summarised mask comes in words of 32 bits.
+  if (config.score_columns() < (config.variant.mask == Access::kStaged ? 32 : 16)) return false;
+  if (config.variant.lifetimes != Access::kNone && shape.rows() > rules::SlotBlock::kSize)
+    return false;
+  if (config.fused) return shape.staged && shape.columns >= 32;
+  return shape.staged || !config.fp8_queries;
+}
+
 // How many rows a sequence has, in the few classes that get tiles of their own.
 int expected_rows(const Problem& problem, const Config& config) {
   if (!config.gathers) return kManyRows;
@@ -48,10 +72,14 @@ int registers_of(const Config& config) {
   if (config.pass == Pass::kForward) sums = value_sums;
   if (config.pass == Pass::kQueryGradient) sums = head_sums;
   if (config.pass == Pass::kKeyGradient) sums = head_sums + value_sums;
-  int scores = (config.holds_values() ? 2 : 1) * shape.columns / 2;
+  int scores = (config.holds_values() ? 2 : 1) * config.score_columns() / 2;
   if (variant.element == Element::kFloat32) scores += std::max(shape.columns / 2, sums);
   const bool direct = variant.bias != Access::kNone || variant.mask == Access::kDirect;
-  const int rules = direct ? 16 + shape.columns / 4 : variant.plain() ? 0 : 16;
+  const int rules = direct ? 16 + config.score_columns() / 4 : variant.plain() ? 0 : 16;
+  if (config.fused) {
+    const int of_queries = shape.columns * padded(variant.head_dim) / shape.threads();
+    scores = std::max(scores, of_queries / shape.stripes);
+  }
   const int loads = config.gathers || !shape.staged ? 24 : 0;
   return shape.stripes * (sums + scores + rules) + loads + 64;
 }
@@ -60,11 +88,13 @@ int registers_of(const Config& config) {
 double cost_of(const Config& config, int rows, bool async_copies) {
   const Shape& shape = config.shape;
   const bool gradient = config.pass == Pass::kQueryGradient || config.pass == Pass::kKeyGradient;
-  const double repeated = gradient ? 0.6 : 0.5;  // the share of the work that each slice repeats
+  // The share of the work that each further slice adds.
+  const double repeated = config.fused ? 0.05 : gradient ? 0.6 : 0.5;
   const double products = (1 + repeated * (shape.slices - 1)) * (1 + 0.25 / shape.stripes) *
                           (1 + 12.0 / shape.columns) * (shape.staged ? 1 : 2);
-  // Loading a block costs as much as this many rows' products, more so straight from memory.
-  const double loads = rows <= 64 ? 160 : 16;
+  // Loading a block costs as much as this many rows' products, more so from memory or with sums to
+  // add.
+  const double loads = rows <= 64 ? 160 : config.fused ? 48 : 16;
   const double tiles = ceil_div(rows, shape.rows());
   const int idle_warps = std::max(8 - shape.resident * shape.threads() / 32, 0);
   const bool overlaps = shape.stages > 1 && async_copies;
@@ -75,13 +105,12 @@ double cost_of(const Config& config, int rows, bool async_copies) {
 std::vector<Shape> shapes_for(const Config& config, bool async_copies, int wave_warps) {
   const bool squares = config.pass == Pass::kWeights || config.pass == Pass::kBiasGradient;
   const bool wide = config.variant.element == Element::kFloat32;
-  // A summarised mask comes in words of 32 bits, and beyond 64 columns only plain rules gain.
+  // Beyond 64 columns only plain rules gain.
   const int most_columns = wide ? 32 : config.gathers || !config.variant.plain() ? 64 : 128;
-  const int fewest_columns = config.variant.mask == Access::kStaged ? 32 : 16;
   std::vector<Shape> shapes;
   for (int warps = wave_warps; warps <= 8; warps *= 2) {
     for (int slices = ceil_div(4, warps); warps * slices <= 8; slices *= 2) {
-      for (int columns = most_columns; columns >= fewest_columns; columns /= 2) {
+      for (int columns = most_columns; columns >= 16; columns /= 2) {
         for (int stripes = 1; stripes <= (wide || squares ? 1 : 2); ++stripes) {
           if (squares && slices > 1) continue;
           for (const bool staged : {true, false}) {
@@ -106,9 +135,7 @@ std::optional<Config> cheapest(Config config, const Chip& chip, int rows, int co
     config.shape = shape;
     const int bytes = config.shared_bytes();
     if (bytes > chip.shared_bytes || (columns != 0 && shape.columns != columns)) continue;
-    if (config.variant.lifetimes != Access::kNone && shape.rows() > rules::SlotBlock::kSize)
-      continue;
-    if (config.fp8_queries && !shape.staged) continue;
+    if (!suits(config)) continue;
     const int registers = registers_of(config);
     config.shape.resident =
         std::min({(chip.shared_bytes + kSystemSharedBytes) / (bytes + kSystemSharedBytes),
@@ -122,6 +149,10 @@ std::optional<Config> cheapest(Config config, const Chip& chip, int rows, int co
     }
   }
   return best;
+}
+
+std::string include(const std::string& name) {
+  return "#include \"kernels/portable/" + name + "\"\n";
 }
 
 }  // namespace
@@ -139,6 +170,19 @@ std::optional<Config> choose_config(const Problem& problem, Pass pass, const Chi
   if (variant.element == Element::kFloat32 || config.fp8_queries)
     variant.folded = kernels::Folded::kNothing;
 
+  if (pass == Pass::kAroundFused) {
+    variant = {variant.element, variant.head_dim, variant.value_dim, kernels::Folded::kNothing};
+    config.shape = {4, 1, 1, 16, 0, false, variant.head_dim > 128 ? 2 : 4};
+    return config;
+  }
+  if (pass == Pass::kKeyGradient && fuses(problem, chip)) {
+    config.fused = true;
+    // Fewer keys would add to each query's sums too often.
+    const std::optional<Config> fused = cheapest(config, chip, kManyRows, 0);
+    if (fused && fused->shape.rows() >= 64) return fused;
+    config.fused = false;
+  }
+
   // The block's width decides the bits, so it is chosen before the lengths are looked at.
   const auto reference = [&] { return cheapest(config, chip, config.gathers ? 16 : kManyRows, 0); };
   if (variant.mask == Access::kStaged &&
@@ -151,19 +195,19 @@ std::optional<Config> choose_config(const Problem& problem, Pass pass, const Chi
 }
 
 gpu::KernelSpec spec_of(const Config& config, const std::string& target) {
-  constexpr std::array kKernels{"forward", "query_gradient", "key_gradient", "squares", "squares"};
-  const auto& [variant, pass, shape, gathers, paged, values_in_keys, fp8_queries] = config;
+  constexpr std::array kKernels{"forward", "query_gradient", "key_gradient",
+                                "squares", "squares",        "query_pass"};
+  const auto& [variant, pass, shape, gathers, paged, values_in_keys, fp8_queries, fused] = config;
   const auto& [warps, stripes, slices, columns, stages, staged, resident] = shape;
   const std::string kernel = kKernels.at(static_cast<std::size_t>(pass));
   const std::string spelled =
       gpu::braced(variant, "Pass{" + std::to_string(static_cast<int>(pass)) + "}",
                   gpu::braced(warps, stripes, slices, columns, stages, staged, resident), gathers,
-                  paged, values_in_keys, fp8_queries);
+                  paged, values_in_keys, fp8_queries, fused);
   return {"foveate_portable_" + kernel,
-          gpu::precision_preamble(variant.element) +
-              "#include \"kernels/portable/config.hpp\"\n"
-              "namespace foveate::portable {\nconstexpr Config kConfig" +
-              spelled + ";\n}\n#include \"kernels/portable/" + kernel + ".cuh\"\n",
+          gpu::precision_preamble(variant.element) + include("config.hpp") +
+              "namespace foveate::portable {\nconstexpr Config kConfig" + spelled + ";\n}\n" +
+              (fused ? include("fused.cuh") : "") + include(kernel + ".cuh"),
           target};
 }
 

@@ -8,6 +8,7 @@ namespace foveate::portable {
 // The dot product of each of the warp's rows with each row of a block.
 template <int kDim>
 FOVEATE_DEVICE Striped<Scores> dots_of(const Held<kDim>& held, Tile<kColumns, kDim> block) {
+  block.start += score_column() * kPanelBytes;
   Striped<Scores> dots;
   each_stripe([&](int stripe) { dots[stripe].clear(); });
   const auto add = [&](int step) {
@@ -33,29 +34,37 @@ FOVEATE_DEVICE Striped<Scores> dots_of(const Held<kDim>& held, Tile<kColumns, kD
   return dots;
 }
 
-// Adds the weighted rows of a block to the warp's slice.
-template <int kDim>
-FOVEATE_DEVICE void add_weighted(Striped<Slice<kDim>>& sums, const Striped<Scores>& weights,
+// Adds the weighted rows of a block to the warp's slice. `left_of(stripe, i)` gives the weights of
+// the i-th 16 rows.
+template <int kDim, class LeftOf>
+FOVEATE_DEVICE void add_products(Striped<Slice<kDim>>& sums, LeftOf left_of,
                                  Tile<kColumns, kDim> block) {
   constexpr int kSteps = kShape.slice_of(kDim) / 16;
   // Whole panels move the start, which leaves the swizzle's terms constant.
   const int first_step = kSteps % 4 == 0 ? 0 : warp_slice() * kSteps;
   if (kSteps % 4 == 0) block.start += warp_slice() * (kSteps / 4 * kColumns * kPanelBytes);
   FOVEATE_UNROLL
-  for (int i = 0; i < Scores::kSize; i += 8) {
-    const auto left = striped([&](int stripe) {
-      const float* x = &weights[stripe].value[i];
-      return wave::Left{{ptx::pack<kElement>(x[0], x[1]), ptx::pack<kElement>(x[2], x[3]),
-                         ptx::pack<kElement>(x[4], x[5]), ptx::pack<kElement>(x[6], x[7])}};
-    });
+  for (int i = 0; i < kColumns / 16; ++i) {
+    const auto left = striped([&](int stripe) { return left_of(stripe, i); });
     FOVEATE_UNROLL
     for (int step = 0; step < kSteps; ++step) {
-      const wave::Right right = wave::load_right(block.square(2 * i, first_step + step));
+      const wave::Right right = wave::load_right(block.square(16 * i, first_step + step));
       each_stripe([&](int stripe) {
         wave::multiply<kElement>(&sums[stripe].value[i64{8} * step], left[stripe], right);
       });
     }
   }
+}
+
+template <int kDim>
+FOVEATE_DEVICE void add_weighted(Striped<Slice<kDim>>& sums, const Striped<Scores>& weights,
+                                 Tile<kColumns, kDim> block) {
+  const auto rounded = [&](int stripe, i64 i) {
+    const float* x = &weights[stripe].value[8 * i];
+    return wave::Left{{ptx::pack<kElement>(x[0], x[1]), ptx::pack<kElement>(x[2], x[3]),
+                       ptx::pack<kElement>(x[4], x[5]), ptx::pack<kElement>(x[6], x[7])}};
+  };
+  add_products(sums, rounded, block);
 }
 
 // Of sixteen bytes of two rows.

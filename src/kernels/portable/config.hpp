@@ -14,7 +14,14 @@ constexpr int kPanelBytes = 128;  // the width of the swizzle
 
 FOVEATE_SHARED constexpr int padded(int dim) { return round_up(dim, 16); }
 
-enum class Pass : int { kForward, kQueryGradient, kKeyGradient, kWeights, kBiasGradient };
+enum class Pass : int {
+  kForward,
+  kQueryGradient,
+  kKeyGradient,
+  kWeights,
+  kBiasGradient,
+  kAroundFused
+};
 
 // A block holds a tile of rows and streams blocks of `columns` past it: keys past queries, or
 // queries past keys. Either side has a "head" matrix, Q or K, and a "value" one, dO or V.
@@ -41,6 +48,7 @@ struct Config {
   bool paged = false;
   bool values_in_keys = false;
   bool fp8_queries = false;  // like FP8 keys and values, they are widened on their way in
+  bool fused = false;        // the key-gradient kernel also adds to dQ
 
   FOVEATE_SHARED constexpr Side side() const {
     return pass == Pass::kKeyGradient ? Side::kKey : Side::kQuery;
@@ -55,7 +63,12 @@ struct Config {
     return pass != Pass::kWeights && !values_in_keys;
   }
 
-  // Shared memory, in order: the work item, the tile's two matrices, and the stages.
+  FOVEATE_SHARED constexpr int score_columns() const {
+    return shape.columns / (fused ? shape.slices : 1);
+  }
+
+  // Shared memory, in order: the work item, the tile's two matrices, the stages, and what the warps
+  // of a fused kernel hand each other.
   FOVEATE_SHARED constexpr int control_bytes() const { return gathers ? 1024 : 128; }
   FOVEATE_SHARED constexpr int held_bytes(int dim) const {
     return shape.staged ? matrix_bytes(shape.rows(), dim) : 0;
@@ -80,8 +93,11 @@ struct Config {
     const int terms = pass == Pass::kKeyGradient ? 8 * shape.columns : 0;
     return head_block_bytes() + value_block_bytes() + terms;
   }
+  FOVEATE_SHARED constexpr int handed_bytes() const {
+    return fused ? matrix_bytes(shape.rows(), shape.columns) : 0;
+  }
   FOVEATE_SHARED constexpr int shared_bytes() const {
-    return first_stage() + shape.stages * stage_bytes();
+    return first_stage() + shape.stages * stage_bytes() + lesser(shape.slices, 2) * handed_bytes();
   }
 
  private:

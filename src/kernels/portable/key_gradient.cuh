@@ -1,12 +1,14 @@
 // dK and dV. A block holds a tile of K and V, and streams Q and dO of every query head of the group
-// past it, so the score matrix is transposed here.
+// past it, so the score matrix is transposed here. A fused kernel's source includes fused.cuh
+// first.
 #pragma once
 
 #include "kernels/portable/slopes.cuh"
 
 namespace foveate::portable {
 
-using Terms = kernels::ColumnTerms<kColumns>;
+// A stage has one for each run of columns whose scores a warp finds.
+using Terms = kernels::ColumnTerms<kScoreColumns>;
 
 // A sequence's statistics start at any alignment, so the threads copy them word by word.
 FOVEATE_DEVICE void load_terms(const KeyGradientParams& params, const WorkItem& item,
@@ -24,11 +26,14 @@ FOVEATE_DEVICE void load_terms(const KeyGradientParams& params, const WorkItem& 
       shared_at<float>(to) = bytes == 0 ? 0 : *from;
     }
   };
-  copy(stage.terms() + 4 * threadIdx.x, params.statistics.shift.at(at));
-  copy(stage.terms() + 4 * (kColumns + threadIdx.x), params.statistics.delta.at(at));
+  const u32 to = stage.terms() + 4 * (threadIdx.x + threadIdx.x / kScoreColumns * kScoreColumns);
+  copy(to, params.statistics.shift.at(at));
+  copy(to + 4 * kScoreColumns, params.statistics.delta.at(at));
 }
 
-FOVEATE_DEVICE void find_key_gradients(const KeyGradientParams& params, const WorkItem& item) {
+// A template, so that only a fused kernel looks for add_gradients.
+template <class Params>
+FOVEATE_DEVICE void find_key_gradients(const Params& params, const WorkItem& item) {
   const CommonParams& common = params.common;
   const auto k = held_heads(common, item);
   const auto v = held_values(common, item);
@@ -48,13 +53,20 @@ FOVEATE_DEVICE void find_key_gradients(const KeyGradientParams& params, const Wo
         }
         Striped<Scores> weights = dots_of(k, stage.heads());
         Striped<Scores> slopes = dots_of(v, stage.values());
+        Block mine = block;
+        mine.column += score_column();
         each_stripe([&](int stripe) {
           find_weights_and_slopes(weights[stripe], slopes[stripe], logits[stripe],
-                                  {block, common, item, stripe}, shared_at<Terms>(stage.terms()));
+                                  {mine, common, item, stripe},
+                                  shared_at<Terms>(stage.terms() + 8 * score_column()));
           logits[stripe].add_to_scores(slopes[stripe]);
         });
-        add_weighted(dv, weights, stage.values());
-        add_weighted(dk, slopes, stage.heads());
+        if constexpr (kConfig.fused) {
+          add_gradients(params, item, block, stage, weights, slopes, dk, dv);
+        } else {
+          add_weighted(dv, weights, stage.values());
+          add_weighted(dk, slopes, stage.heads());
+        }
       });
 
   each_stripe([&](int stripe) {
@@ -70,8 +82,7 @@ FOVEATE_DEVICE void find_key_gradients(const KeyGradientParams& params, const Wo
 extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.resident)
     foveate_portable_key_gradient(const __grid_constant__ KeyGradientParams params) {
   follow_previous_kernel();
-  each_item(params.common, tile_scheduler(params.common.schedule, params.common.schedule.table),
-            [&](const WorkItem& item) { find_key_gradients(params, item); });
+  each_tile(params.common, [&](const WorkItem& item) { find_key_gradients(params, item); });
 }
 
 }  // namespace foveate::portable

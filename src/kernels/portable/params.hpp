@@ -43,6 +43,8 @@ struct QueryGradientParams {
   Strided<const float> dlse;  // may be null
   Result dq;
   kernels::RowStatistics statistics;
+  Strided<float> sums;  // of dQ, when fused
+  bool rounds = false;  // this is the pass after the fused kernel
 };
 
 struct KeyGradientParams {
@@ -50,6 +52,7 @@ struct KeyGradientParams {
   Result dk;
   Result dv;
   kernels::RowStatistics statistics;
+  Strided<float> sums;
 };
 
 struct SquaresParams {

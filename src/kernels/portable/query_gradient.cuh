@@ -2,55 +2,10 @@
 // streams keys and values past it.
 #pragma once
 
+#include "kernels/portable/query_terms.cuh"
 #include "kernels/portable/slopes.cuh"
 
 namespace foveate::portable {
-
-// Of a row of dO with that of O. The quad shares the columns.
-FOVEATE_DEVICE float row_dot(const QueryGradientParams& params, const Row& row) {
-  constexpr int kBytes = kVariant.value_dim * kElementBytes;
-  constexpr int kRun = lesser(round_up(kBytes, 64), 256);
-  const char* out = params.out.at(row.position);
-  const char* dout = params.common.dout.at(row.position);
-  float sum = 0;
-  FOVEATE_NO_UNROLL
-  for (int first = 0; first < kBytes; first += kRun) {
-    FOVEATE_UNROLL
-    for (int byte = 0; byte < kRun; byte += 64) {
-      const int at = first + byte + 8 * kernels::thread_column();
-      const int left = row.used ? kBytes - at : 0;
-      sum += dot(fetch<16, kBytes % 16 == 0>(out + at, left),
-                 fetch<16, kBytes % 16 == 0>(dout + at, left));
-    }
-  }
-  return kernels::quad_sum(sum);
-}
-
-FOVEATE_DEVICE kernels::RowTerms find_terms(const QueryGradientParams& params,
-                                            const Both<Row>& rows) {
-  kernels::RowTerms terms;
-  FOVEATE_UNROLL
-  for (int half = 0; half < 2; ++half) {
-    const Row& row = rows[half];
-    const float lse = row.used ? *params.lse.at(row.position) : 0;
-    // A row without keys has an infinite LSE, whose gradient may well be NaN.
-    const bool has_dlse = row.used && params.dlse.data != nullptr && fabsf(lse) != ptx::infinity();
-    terms.shifts[half] = shift_of(lse);
-    terms.deltas[half] = row_dot(params, row) - (has_dlse ? *params.dlse.at(row.position) : 0);
-  }
-  return terms;
-}
-
-FOVEATE_DEVICE void publish(const kernels::RowStatistics& statistics, const Both<Row>& rows,
-                            const kernels::RowTerms& terms) {
-  FOVEATE_UNROLL
-  for (int half = 0; half < 2; ++half) {
-    const Row& row = rows[half];
-    if (!row.owned || kernels::thread_column() != 0 || warp_slice() != 0) continue;
-    *statistics.shift.at(row.position) = terms.shifts[half].value;
-    *statistics.delta.at(row.position) = row.faulty ? ptx::not_a_number() : terms.deltas[half];
-  }
-}
 
 FOVEATE_DEVICE void find_query_gradient(const QueryGradientParams& params, const WorkItem& item) {
   const CommonParams& common = params.common;
@@ -82,8 +37,7 @@ FOVEATE_DEVICE void find_query_gradient(const QueryGradientParams& params, const
 extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.resident)
     foveate_portable_query_gradient(const __grid_constant__ QueryGradientParams params) {
   follow_previous_kernel();
-  each_item(params.common, tile_scheduler(params.common.schedule, params.common.schedule.table),
-            [&](const WorkItem& item) { find_query_gradient(params, item); });
+  each_tile(params.common, [&](const WorkItem& item) { find_query_gradient(params, item); });
 }
 
 }  // namespace foveate::portable

@@ -31,7 +31,8 @@ static_assert(!kDynamicMask || kShape.rows() <= rules::SlotBlock::kSize);
 static_assert(kShape.warps % wave::kWarps == 0, "the warps of a wave take the same slice");
 
 using Logits = kernels::Logits<kVariant, kSide>;
-using Scores = Fragment<kColumns>;
+constexpr int kScoreColumns = kConfig.score_columns();
+using Scores = Fragment<kScoreColumns>;
 
 template <class T>
 FOVEATE_DEVICE T& shared_at(u32 offset) {
@@ -66,6 +67,9 @@ FOVEATE_DEVICE void each_stripe(Visit visit) {
 FOVEATE_DEVICE int warp_index() { return static_cast<int>(threadIdx.x / 32); }
 FOVEATE_DEVICE int warp_slice() { return kShape.slices == 1 ? 0 : warp_index() / kShape.warps; }
 
+// The first of a block's columns whose scores the warp finds.
+FOVEATE_DEVICE int score_column() { return kConfig.fused ? warp_slice() * kScoreColumns : 0; }
+
 // The first row of one of the warp's stripes, in the tile.
 FOVEATE_DEVICE int stripe_row(int stripe) {
   return (warp_index() % kShape.warps * kStripes + stripe) * kStripeRows;
@@ -84,6 +88,7 @@ FOVEATE_DEVICE Logits logits_for(const CommonParams& params, const WorkItem& ite
   const Both<Row> rows = rows_of(params, item, stripe);
   Logits logits(params.scores);
   logits.begin(item.visibility(params.schedule.tiling.band), rows, item.columns);
+  if (kConfig.fused) logits.hide_unused(rows);
   if (kSide == Side::kQuery) {
     logits.enter(item.sequence, {{rows[0].position.head, rows[1].position.head}});
   }
@@ -130,6 +135,11 @@ FOVEATE_DEVICE void each_item(const CommonParams& params, Scheduler scheduler, V
     visit(item);
     __syncthreads();
   }
+}
+
+template <class Visit>
+FOVEATE_DEVICE void each_tile(const CommonParams& params, Visit visit) {
+  each_item(params, tile_scheduler(params.schedule, params.schedule.table), visit);
 }
 
 }  // namespace foveate::portable

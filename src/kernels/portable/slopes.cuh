@@ -10,7 +10,7 @@ namespace foveate::portable {
 template <class Terms>
 FOVEATE_DEVICE void find_weights_and_slopes(Scores& weights, Scores& slopes, const Logits& logits,
                                             const StripeBlock& block, const Terms& terms) {
-  const auto survivors = logits.survivors<kColumns>(block.column);
+  const auto survivors = logits.survivors<kScoreColumns>(block.column);
   const auto centred = [&](float x, Cell cell) {
     return survivors.keep(cell, x) * logits.survivor_scale() - terms.delta(cell);
   };

@@ -8,7 +8,7 @@ namespace foveate::portable {
 
 constexpr bool kSummarizedMask = kVariant.mask == Access::kStaged;
 constexpr bool kSlotColumns = kDynamicMask && kSide == Side::kQuery;
-static_assert(!kSummarizedMask || (kColumns % 32 == 0 && !kConfig.gathers));
+static_assert(!kSummarizedMask || (kScoreColumns % 32 == 0 && !kConfig.gathers));
 
 // A tile of keys meets the queries of each member of its group in turn.
 FOVEATE_DEVICE int members_of(const CommonParams& params) {
@@ -203,14 +203,18 @@ class Loader {
   const char* values_;
 };
 
-// What the wave's rows see. A missing page must reach every row, so a kernel that gathers passes
-// over no block.
+// What the wave's rows see. A missing page must reach every row, and a fused kernel's warps
+// work together, so neither passes over a block.
 FOVEATE_DEVICE rules::Reach wave_reach(const CommonParams& params, const WorkItem& item) {
   constexpr int kWaveRows = wave::kWarps * kStripes * kStripeRows;
   const int first = item.row + stripe_row(0) / kWaveRows * kWaveRows;
   const Range tokens{first / pack_of(params), ceil_div(first + kWaveRows, pack_of(params))};
-  const rules::Reach reach = item.visibility(params.schedule.tiling.band).reach(kSide, tokens);
-  return {kConfig.gathers ? Range{0, kMaxRows} : reach.any, reach.all.meet(item.columns)};
+  const rules::Visibility visibility = item.visibility(params.schedule.tiling.band);
+  const rules::Reach reach = visibility.reach(kSide, tokens);
+  // dQ sums over the rows, so those past the length must be hidden too.
+  if (kConfig.fused && tokens.end > visibility.len_k) return {{0, kMaxRows}, {0, 0}};
+  return {kConfig.gathers || kConfig.fused ? Range{0, kMaxRows} : reach.any,
+          reach.all.meet(item.columns)};
 }
 
 // Calls `use(block, stage)` for each block that the wave sees, while the next are on their way.

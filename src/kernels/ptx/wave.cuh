@@ -36,6 +36,13 @@ FOVEATE_DEVICE Left load_left(Square square) {
   return ptx::load_matrices<false>(address_of(square(lane % 16, lane / 16 * 16)));
 }
 
+// The square's columns are the result's rows. Only NVIDIA's layer has this.
+template <class Square>
+FOVEATE_DEVICE Left load_left_transposed(Square square) {
+  const u32 lane = ptx::lane();
+  return ptx::load_matrices<true>(address_of(square(lane / 16 * 8 + lane % 8, lane / 8 % 2 * 16)));
+}
+
 // The square's rows are the result's columns.
 template <class Square>
 FOVEATE_DEVICE Right load_right_transposed(Square square) {

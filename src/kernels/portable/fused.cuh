@@ -1,0 +1,100 @@
+// The products of a key-gradient kernel that also adds to dQ. A block's dS passes through shared
+// memory, so that each warp can take a part of dQ over all the tile's keys. Slices then needn't
+// repeat the scores: each finds those of its own queries, and passes the weights on too.
+#pragma once
+
+#include "kernels/portable/query_sums.cuh"
+
+namespace foveate::portable {
+
+static_assert(kShape.staged && kColumns % 32 == 0 && wave::kWarps == 1);
+
+// The tile's keys by a block's queries.
+using Handed = Tile<kShape.rows(), kColumns>;
+
+FOVEATE_DEVICE void hand_over(Handed to, const Striped<Scores>& scores) {
+  each_stripe([&](int stripe) {
+    FOVEATE_UNROLL
+    for (int i = 0; i < Scores::kSize; i += 2) {
+      const Cell cell{i};
+      const u32 at =
+          to.offset(kernels::thread_row(0), 2 * kernels::thread_column(),
+                    stripe_row(stripe) / 8 + cell.half(), 2 * (score_column() + cell.column()));
+      shared_at<u32>(at) =
+          ptx::pack<kElement>(scores[stripe].value[i], scores[stripe].value[i + 1]);
+    }
+  });
+}
+
+// A warp takes 32 of the block's queries, and a share of dQ's columns.
+FOVEATE_DEVICE void add_to_queries(const KeyGradientParams& params, const WorkItem& item,
+                                   const Block& block, Handed slopes) {
+  constexpr int kGroups = kColumns / 32;
+  constexpr int kParts = kShape.threads() / 32 / kGroups;
+  constexpr int kAllSteps = padded(kVariant.head_dim) / 16;
+  constexpr int kSteps = ceil_div(kAllSteps, kParts);
+  const int group = warp_index() % kGroups;
+  const int first_step = warp_index() / kGroups * kSteps;
+  const auto exists = [&](int step) {
+    return kSteps * kParts == kAllSteps || first_step + step < kAllSteps;
+  };
+  const Tile<kShape.rows(), kVariant.head_dim> k{kConfig.control_bytes()};
+
+  float sums[2][kSteps][8] = {};
+  FOVEATE_UNROLL
+  for (int key = 0; key < kShape.rows(); key += 16) {
+    const auto left = kernels::both([&](int stripe) {
+      return wave::load_left_transposed(slopes.square(key, 2 * group + stripe));
+    });
+    FOVEATE_UNROLL
+    for (int step = 0; step < kSteps; ++step) {
+      if (!exists(step)) continue;
+      const wave::Right right = wave::load_right(k.square(key, first_step + step));
+      wave::multiply<kElement>(sums[0][step], left[0], right);
+      wave::multiply<kElement>(sums[1][step], left[1], right);
+    }
+  }
+
+  const int query = block.column + 32 * group + kernels::thread_row(0);
+  const RowSums first(params.sums, {item.sequence.batch, block.query_head(params.common, item),
+                                    item.sequence.q.start + query});
+  const int left = item.columns.end - query;
+  FOVEATE_UNROLL
+  for (int octet = 0; octet < 4; ++octet) {
+    FOVEATE_UNROLL
+    for (int step = 0; step < kSteps; ++step) {
+      const auto sum = [&](int i) { return sums[octet / 2][step][cell_of_sum(octet % 2, i)]; };
+      if (8 * octet >= left || !exists(step)) continue;
+      first.below(8 * octet).add(first_step + step, {sum(0), sum(1), sum(2), sum(3)});
+    }
+  }
+}
+
+FOVEATE_DEVICE void add_gradients(const KeyGradientParams& params, const WorkItem& item,
+                                  const Block& block, const Stage& stage,
+                                  const Striped<Scores>& weights, const Striped<Scores>& slopes,
+                                  Striped<Slice<kVariant.head_dim>>& dk,
+                                  Striped<Slice<kVariant.value_dim>>& dv) {
+  constexpr u32 kStart = kConfig.first_stage() + kShape.stages * kConfig.stage_bytes();
+  const Handed handed_slopes{kStart};
+  hand_over(handed_slopes, slopes);
+  if constexpr (kShape.slices == 1) {
+    add_weighted(dv, weights, stage.values());
+    add_weighted(dk, slopes, stage.heads());
+    __syncthreads();
+  } else {
+    const Handed handed_weights{kStart + kConfig.handed_bytes()};
+    hand_over(handed_weights, weights);
+    __syncthreads();
+    const auto from = [](Handed tile) {
+      return [tile](int stripe, int step) {
+        return wave::load_left(tile.square(stripe_row(stripe), step));
+      };
+    };
+    add_products(dv, from(handed_weights), stage.values());
+    add_products(dk, from(handed_slopes), stage.heads());
+  }
+  add_to_queries(params, item, block, handed_slopes);
+}
+
+}  // namespace foveate::portable
