@@ -8,7 +8,7 @@ namespace foveate::portable {
 // The dot product of each of the warp's rows with each row of a block.
 template <int kDim>
 FOVEATE_DEVICE Striped<Scores> dots_of(const Held<kDim>& held, Tile<kColumns, kDim> block) {
-  block.start += score_column() * kPanelBytes;
+  block = block.moved(score_column(), 0);
   Striped<Scores> dots;
   each_stripe([&](int stripe) { dots[stripe].clear(); });
   const auto add = [&](int step) {
@@ -34,15 +34,22 @@ FOVEATE_DEVICE Striped<Scores> dots_of(const Held<kDim>& held, Tile<kColumns, kD
   return dots;
 }
 
+// For a warp that takes kSteps of 16 columns from `first_step`, a multiple of that. Moves the
+// tile's corner there if the swizzle allows, and returns the steps that are still to be added.
+template <int kSteps, class AnyTile>
+FOVEATE_DEVICE int start_at_step(AnyTile& tile, int first_step) {
+  if (kSteps > 2 && kSteps % 4 != 0) return first_step;
+  tile = tile.moved(0, 32 * first_step);
+  return 0;
+}
+
 // Adds the weighted rows of a block to the warp's slice. `left_of(stripe, i)` gives the weights of
 // the i-th 16 rows.
 template <int kDim, class LeftOf>
 FOVEATE_DEVICE void add_products(Striped<Slice<kDim>>& sums, LeftOf left_of,
                                  Tile<kColumns, kDim> block) {
   constexpr int kSteps = kShape.slice_of(kDim) / 16;
-  // Whole panels move the start, which leaves the swizzle's terms constant.
-  const int first_step = kSteps % 4 == 0 ? 0 : warp_slice() * kSteps;
-  if (kSteps % 4 == 0) block.start += warp_slice() * (kSteps / 4 * kColumns * kPanelBytes);
+  const int first_step = start_at_step<kSteps>(block, warp_slice() * kSteps);
   FOVEATE_UNROLL
   for (int i = 0; i < kColumns / 16; ++i) {
     const auto left = striped([&](int stripe) { return left_of(stripe, i); });
@@ -87,10 +94,21 @@ struct Softmax : kernels::Softmax {
 
 FOVEATE_DEVICE kernels::Shift shift_of(float lse) { return kernels::Shift::from_lse(lse); }
 
-template <class Terms>
-FOVEATE_DEVICE void recompute_weights(Scores& logits, kernels::Units units, const Terms& terms) {
-  kernels::recompute_weights(logits, units, ptx::any_lane(terms.large()),
-                             [&](Cell cell) { return terms.shift(cell); });
+// Turns logits into the base-2 logarithms of their normalised weights.
+template <class TermsOf>
+FOVEATE_DEVICE void find_exponents(Striped<Scores>& logits, kernels::Units units,
+                                   TermsOf terms_of) {
+  const auto each = [&](auto exponent) {
+    each_stripe([&](int stripe) {
+      logits[stripe].each(
+          [&](float& x, Cell cell) { x = exponent(terms_of(stripe).shift(cell), x); });
+    });
+  };
+  if (ptx::any_lane(terms_of(0).large() || terms_of(kStripes - 1).large())) {
+    each([&](kernels::Shift shift, float x) { return shift.exponent(x, units); });
+  } else {
+    each([&](kernels::Shift shift, float x) { return shift.small_exponent(x, units); });
+  }
 }
 
 template <int kDim>

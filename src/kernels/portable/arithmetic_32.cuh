@@ -108,9 +108,12 @@ FOVEATE_DEVICE kernels::Shift shift_of(float lse) {
   return {fabsf(lse) == ptx::infinity() ? 0 : lse};
 }
 
-template <class Terms>
-FOVEATE_DEVICE void recompute_weights(Scores& logits, kernels::Units, const Terms& terms) {
-  logits.each([&](float& x, Cell cell) { x = kernels::natural_exp(x - terms.shift(cell).value); });
+template <class TermsOf>
+FOVEATE_DEVICE void find_exponents(Striped<Scores>& logits, kernels::Units, TermsOf terms_of) {
+  each_stripe([&](int stripe) {
+    logits[stripe].each(
+        [&](float& x, Cell cell) { x = (x - terms_of(stripe).shift(cell).value) * rules::kLog2E; });
+  });
 }
 
 template <int kDim>

@@ -13,13 +13,13 @@ static_assert(kShape.staged && kColumns % 32 == 0 && wave::kWarps == 1);
 using Handed = Tile<kShape.rows(), kColumns>;
 
 FOVEATE_DEVICE void hand_over(Handed to, const Striped<Scores>& scores) {
+  to = to.moved(stripe_row(0), 2 * score_column());
   each_stripe([&](int stripe) {
     FOVEATE_UNROLL
     for (int i = 0; i < Scores::kSize; i += 2) {
       const Cell cell{i};
-      const u32 at =
-          to.offset(kernels::thread_row(0), 2 * kernels::thread_column(),
-                    stripe_row(stripe) / 8 + cell.half(), 2 * (score_column() + cell.column()));
+      const u32 at = to.offset(kernels::thread_row(0), 2 * kernels::thread_column(),
+                               2 * stripe + cell.half(), 2 * cell.column());
       shared_at<u32>(at) =
           ptx::pack<kElement>(scores[stripe].value[i], scores[stripe].value[i + 1]);
     }
@@ -38,26 +38,29 @@ FOVEATE_DEVICE void add_to_queries(const KeyGradientParams& params, const WorkIt
   const auto exists = [&](int step) {
     return kSteps * kParts == kAllSteps || first_step + step < kAllSteps;
   };
-  const Tile<kShape.rows(), kVariant.head_dim> k{kConfig.control_bytes()};
+  Tile<kShape.rows(), kVariant.head_dim> k{kConfig.control_bytes()};
+  const int k_step = start_at_step<kSteps>(k, first_step);
+  slopes = slopes.moved(0, 64 * group);
 
   float sums[2][kSteps][8] = {};
   FOVEATE_UNROLL
   for (int key = 0; key < kShape.rows(); key += 16) {
-    const auto left = kernels::both([&](int stripe) {
-      return wave::load_left_transposed(slopes.square(key, 2 * group + stripe));
-    });
+    const auto left = kernels::both(
+        [&](int stripe) { return wave::load_left_transposed(slopes.square(key, stripe)); });
     FOVEATE_UNROLL
     for (int step = 0; step < kSteps; ++step) {
       if (!exists(step)) continue;
-      const wave::Right right = wave::load_right(k.square(key, first_step + step));
+      const wave::Right right = wave::load_right(k.square(key, k_step + step));
       wave::multiply<kElement>(sums[0][step], left[0], right);
       wave::multiply<kElement>(sums[1][step], left[1], right);
     }
   }
 
   const int query = block.column + 32 * group + kernels::thread_row(0);
-  const RowSums first(params.sums, {item.sequence.batch, block.query_head(params.common, item),
-                                    item.sequence.q.start + query});
+  const RowSums first(
+      params.sums,
+      {item.sequence.batch, block.query_head(params.common, item), item.sequence.q.start + query},
+      first_step);
   const int left = item.columns.end - query;
   FOVEATE_UNROLL
   for (int octet = 0; octet < 4; ++octet) {
@@ -65,7 +68,7 @@ FOVEATE_DEVICE void add_to_queries(const KeyGradientParams& params, const WorkIt
     for (int step = 0; step < kSteps; ++step) {
       const auto sum = [&](int i) { return sums[octet / 2][step][cell_of_sum(octet % 2, i)]; };
       if (8 * octet >= left || !exists(step)) continue;
-      first.below(8 * octet).add(first_step + step, {sum(0), sum(1), sum(2), sum(3)});
+      first.below(8 * octet).add(step, {sum(0), sum(1), sum(2), sum(3)});
     }
   }
 }
@@ -88,7 +91,7 @@ FOVEATE_DEVICE void add_gradients(const KeyGradientParams& params, const WorkIte
     __syncthreads();
     const auto from = [](Handed tile) {
       return [tile](int stripe, int step) {
-        return wave::load_left(tile.square(stripe_row(stripe), step));
+        return wave::load_left(tile.moved(stripe_row(0), 0).square(kStripeRows * stripe, step));
       };
     };
     add_products(dv, from(handed_weights), stage.values());

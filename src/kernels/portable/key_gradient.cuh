@@ -52,15 +52,14 @@ FOVEATE_DEVICE void find_key_gradients(const Params& params, const WorkItem& ite
           member = block.member;
         }
         Striped<Scores> weights = dots_of(k, stage.heads());
-        Striped<Scores> slopes = dots_of(v, stage.values());
         Block mine = block;
         mine.column += score_column();
-        each_stripe([&](int stripe) {
-          find_weights_and_slopes(weights[stripe], slopes[stripe], logits[stripe],
-                                  {mine, common, item, stripe},
-                                  shared_at<Terms>(stage.terms() + 8 * score_column()));
-          logits[stripe].add_to_scores(slopes[stripe]);
-        });
+        Striped<Scores> slopes = slopes_of(
+            common, item, mine, logits, weights, [&] { return dots_of(v, stage.values()); },
+            [&](int) -> const auto& {
+              return shared_at<Terms>(stage.terms() + 8 * score_column());
+            });
+        each_stripe([&](int stripe) { logits[stripe].add_to_scores(slopes[stripe]); });
         if constexpr (kConfig.fused) {
           add_gradients(params, item, block, stage, weights, slopes, dk, dv);
         } else {

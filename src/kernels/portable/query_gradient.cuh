@@ -18,11 +18,9 @@ FOVEATE_DEVICE void find_query_gradient(const QueryGradientParams& params, const
 
   each_block(common, item, [&](const Block& block, const Stage& stage) {
     Striped<Scores> weights = dots_of(q, stage.heads());
-    Striped<Scores> slopes = dots_of(dout, stage.values());
-    each_stripe([&](int stripe) {
-      find_weights_and_slopes(weights[stripe], slopes[stripe], logits[stripe],
-                              {block, common, item, stripe}, terms[stripe]);
-    });
+    const Striped<Scores> slopes = slopes_of(
+        common, item, block, logits, weights, [&] { return dots_of(dout, stage.values()); },
+        [&](int stripe) -> const auto& { return terms[stripe]; });
     add_weighted(dq, slopes, stage.heads());
   });
 

@@ -10,9 +10,10 @@ namespace foveate::portable {
 // that lets a warp's every access cover whole lines of memory.
 class RowSums {
  public:
-  FOVEATE_DEVICE RowSums(const Strided<float>& sums, kernels::Position at) {
+  FOVEATE_DEVICE RowSums(const Strided<float>& sums, kernels::Position at, int first_step = 0) {
     const int place = at.row % 8 * 4 + ptx::lane() % 4;
-    first_ = sums.at({at.batch, at.head, at.row / 8 * 8}) + (ptx::kAddsFour ? 4 * place : place);
+    first_ = sums.at({at.batch, at.head, at.row / 8 * 8}) +
+             (128 * first_step + (ptx::kAddsFour ? 4 * place : place));
   }
 
   // The row that lies a multiple of 8 further down.
@@ -22,7 +23,7 @@ class RowSums {
     return lower;
   }
 
-  // Of columns [16 * step, 16 * step + 16), in a Fragment's order.
+  // Of columns [16 * step, 16 * step + 16) from the first step, in a Fragment's order.
   FOVEATE_DEVICE float& at(int step, int i) const {
     return first_[128 * step + (ptx::kAddsFour ? i : 32 * i)];
   }

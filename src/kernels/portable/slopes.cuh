@@ -5,26 +5,43 @@
 
 namespace foveate::portable {
 
-// Takes the dot products in `weights` and dP in `slopes`. Leaves the weights after dropout, not yet
-// scaled for it, and the gradient of the scaled dot products, or of the logits for a bias.
-template <class Terms>
-FOVEATE_DEVICE void find_weights_and_slopes(Scores& weights, Scores& slopes, const Logits& logits,
-                                            const StripeBlock& block, const Terms& terms) {
-  const auto survivors = logits.survivors<kScoreColumns>(block.column);
-  const auto centred = [&](float x, Cell cell) {
-    return survivors.keep(cell, x) * logits.survivor_scale() - terms.delta(cell);
+// Takes the dot products in `weights`, and leaves the weights after dropout, not yet scaled for it.
+// Returns the gradient of the scaled dot products, or of the logits for a bias. `find_dp()` makes
+// dP, and `terms_of(stripe)` says what to subtract.
+template <class FindDp, class TermsOf>
+FOVEATE_DEVICE Striped<Scores> slopes_of(const CommonParams& params, const WorkItem& item,
+                                         const Block& block, const Striped<Logits>& logits,
+                                         Striped<Scores>& weights, FindDp find_dp,
+                                         TermsOf terms_of) {
+  const auto survivors =
+      striped([&](int stripe) { return logits[stripe].survivors<kScoreColumns>(block.column); });
+  Striped<Scores> slopes;
+  const auto centred = [&](int stripe, Cell cell) {
+    const float kept = survivors[stripe].keep(cell, slopes[stripe].value[cell.index]);
+    return kept * logits[stripe].survivor_scale() - terms_of(stripe).delta(cell);
   };
+  // The cap's derivative goes into dP as soon as it is known. Otherwise dP waits until the branches
+  // are past, so that the exponentials can run under its products.
   constexpr bool kThroughCap = kVariant.softcap && kConfig.pass != Pass::kBiasGradient;
-  apply_rules(logits, weights, block, [&](Cell cell, float cap_slope) {
-    float& x = slopes.value[cell.index];
-    if (kThroughCap) x = centred(x, cell) * cap_slope;
+  if (kThroughCap) slopes = find_dp();
+  each_stripe([&](int stripe) {
+    apply_rules(logits[stripe], weights[stripe], {block, params, item, stripe},
+                [&](Cell cell, float cap_slope) {
+                  if (kThroughCap)
+                    slopes[stripe].value[cell.index] = centred(stripe, cell) * cap_slope;
+                });
   });
-  recompute_weights(weights, logits.units(), terms);
-  slopes.each([&](float& x, Cell cell) {
-    float& weight = weights.value[cell.index];
-    x = (kThroughCap ? x : centred(x, cell)) * weight;
-    weight = survivors.keep(cell, weight);
+  find_exponents(weights, logits[0].units(), terms_of);
+  if (!kThroughCap) slopes = find_dp();
+  each_stripe([&](int stripe) {
+    slopes[stripe].each([&](float& x, Cell cell) {
+      float& weight = weights[stripe].value[cell.index];
+      weight = ptx::exp2(weight);
+      x = (kThroughCap ? x : centred(stripe, cell)) * weight;
+      weight = survivors[stripe].keep(cell, weight);
+    });
   });
+  return slopes;
 }
 
 }  // namespace foveate::portable

@@ -12,7 +12,7 @@ static_assert(kStripes == 1 && kShape.slices == 1);
 FOVEATE_DEVICE void add_item(const SquaresParams& params, const WorkItem& item, Scores& sums) {
   const CommonParams& common = params.common;
   const Both<Row> rows = rows_of(common, item, 0);
-  const Logits logits = logits_for(common, item, 0);
+  const Striped<Logits> logits = logits_for(common, item);
   kernels::RowTerms terms{};
   FOVEATE_UNROLL
   for (int half = 0; half < 2; ++half) {
@@ -25,23 +25,24 @@ FOVEATE_DEVICE void add_item(const SquaresParams& params, const WorkItem& item, 
         [&](float& x, Cell cell) { sums.value[cell.index] += rows[cell.half()].used ? x : 0; });
   };
 
+  const auto terms_of = [&](int) -> const auto& { return terms; };
   const auto q = held_heads(common, item);
   if constexpr (kGradient) {
     const auto dout = held_values(common, item);
     each_block(common, item, [&](const Block& block, const Stage& stage) {
-      Scores weights = dots_of(q, stage.heads())[0];
-      Scores slopes = dots_of(dout, stage.values())[0];
-      find_weights_and_slopes(weights, slopes, logits, {block, common, item, 0}, terms);
-      add(slopes);
+      Striped<Scores> weights = dots_of(q, stage.heads());
+      const auto find_dp = [&] { return dots_of(dout, stage.values()); };
+      add(slopes_of(common, item, block, logits, weights, find_dp, terms_of)[0]);
     });
   } else {
     each_block(common, item, [&](const Block& block, const Stage& stage) {
-      Scores weights = dots_of(q, stage.heads())[0];
-      logits.apply(weights, StripeBlock{block, common, item, 0});
-      recompute_weights(weights, logits.units(), terms);
-      const auto survivors = logits.survivors<kColumns>(block.column);
-      weights.each([&](float& x, Cell cell) { x = survivors.has(cell) ? x : -x; });
-      add(weights);
+      Striped<Scores> weights = dots_of(q, stage.heads());
+      logits[0].apply(weights[0], StripeBlock{block, common, item, 0});
+      find_exponents(weights, logits[0].units(), terms_of);
+      const auto survivors = logits[0].survivors<kColumns>(block.column);
+      weights[0].each(
+          [&](float& x, Cell cell) { x = survivors.has(cell) ? ptx::exp2(x) : -ptx::exp2(x); });
+      add(weights[0]);
     });
   }
 }

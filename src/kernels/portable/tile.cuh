@@ -73,15 +73,18 @@ struct Tile {
   static constexpr int kRowBytes = padded(kDim) * kElementBytes;
   static constexpr int kPanels = ceil_div(kRowBytes, kPanelBytes);
 
-  u32 start;
+  u32 start;  // a multiple of 128, but for what moved() puts in its low bits
 
   // Of byte `near + far` of row `row + octets * 8`. `near` is less than the lowest set bit of
   // `far`. A thread's own terms go in `row` and `near`, so that the others can fold to constants.
   FOVEATE_DEVICE u32 offset(u32 row, u32 near, u32 octets, u32 far) const {
-    const u32 mine = row * kPanelBytes + (near ^ row % 8 * 16);
-    return start + (mine ^ far % kPanelBytes) +
-           (far / kPanelBytes * kRows + octets * 8) * kPanelBytes;
+    const u32 mine = (start ^ near ^ row % 8 * 16) + row * kPanelBytes;
+    return (mine ^ far % kPanelBytes) + (far / kPanelBytes * kRows + octets * 8) * kPanelBytes;
   }
+
+  // The same from a later corner, which takes a warp's own terms. `rows` is a multiple of 8, and no
+  // `far` may share a set bit with `bytes % 128`.
+  FOVEATE_DEVICE Tile moved(u32 rows, u32 bytes) const { return {offset(0, 0, rows / 8, bytes)}; }
 
   // For the wave layer: 16 rows from `first_row`, and columns [16 * step, 16 * step + 16).
   FOVEATE_DEVICE auto square(u32 first_row, u32 step) const {
@@ -198,8 +201,9 @@ class Held {
     const auto word = [&](int half, int byte) {
       return bytes<4>(stripe, half, 32 * step + byte + 2 * kernels::thread_column()).word[0];
     };
-    return kShape.staged ? wave::load_left(tile_.square(stripe_row(stripe), step))
-                         : wave::Left{{word(0, 0), word(1, 0), word(0, 16), word(1, 16)}};
+    return kShape.staged
+               ? wave::load_left(tile_.moved(stripe_row(0), 0).square(kStripeRows * stripe, step))
+               : wave::Left{{word(0, 0), word(1, 0), word(0, 16), word(1, 16)}};
   }
 
  private:
