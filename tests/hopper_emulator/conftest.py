@@ -45,6 +45,7 @@ QUICK = {
     "test_merged_parts_equal_attention_over_all_keys",
     "test_page_sizes",
     "test_pages_behind_a_window_may_be_gone",
+    "test_portable_kernels_fuse_when_queries_see_many_keys[own]",
     "test_portable_kernels_with_a_cache[mixed]",
     "test_portable_kernels_with_a_dynamic_mask",
     "test_portable_kernels_with_every_rule",
@@ -113,6 +114,14 @@ def pytest_collection_modifyitems(items):
     for item in filter(_is_borrowed, items):
         if _is_among(item, QUICK):
             item.add_marker("quick")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    from harness import skipping_other_chips_tests
+
+    with skipping_other_chips_tests():
+        return (yield)
 
 
 @pytest.fixture

@@ -74,6 +74,7 @@ std::vector<Case> cases() {
       {"sm_86", "dk", bfloat, kKeyGradient},
       {"sm_86", "dbias", with_every_rule(training(59)), kBiasGradient},
       {"sm_89", "dq_512", training(512), kQueryGradient},
+      {"sm_80", "around_fused", bfloat, kAroundFused},
       {"sm_90a", "float32", training(128, FOVEATE_FLOAT32), kKeyGradient},
       {"sm_100", "forward", training(256), kForward},
       {"sm_120", "decode", decoding(bfloat), kForward},
@@ -130,7 +131,7 @@ TEST_P(PortableKernels, CompileCleanly) {
   // A few registers, which are stored once a tile.
   EXPECT_LE(reported(compiled.log, amd ? "ScratchSize [bytes/lane]: " : " bytes stack frame"), 64)
       << compiled.log;
-  if (test.problem.dtype != FOVEATE_FLOAT32) {
+  if (test.problem.dtype != FOVEATE_FLOAT32 && test.pass != kAroundFused) {
     EXPECT_GE(matrix_instructions(compiled.image, amd), 16);
   }
 }
