@@ -145,10 +145,10 @@ class Expectation:
     def _unit(self, name, size, dtype):
         """One unit of rounding at the size of the largest exact value.
 
-        When no query has two keys to choose from, dq, dk and dbias are sums that cancel to 0,
+        When no query has two keys to choose from, dq and dk are sums that cancel to exactly 0,
         which has no unit. Sums are fp32, so the unit is then fp32's at the size of the terms.
         """
-        if size > 0 or name not in ("dq", "dk", "dbias"):
+        if size > 0 or name not in ("dq", "dk"):
             return unit_of_rounding(size, dtype)
         if not self.exact["lse"].isfinite().any() or self.inputs.k.numel() == 0:
             return 0.0
@@ -158,8 +158,6 @@ class Expectation:
         )
         dot = (dout.square().sum(-1).max() * v.square().sum(-1).max()).sqrt().item()
         queries_per_key = max(self.case.spans_q) * self.case.heads // self.case.kv_heads
-        if name == "dbias":
-            return unit_of_rounding(dot * math.sqrt(queries_per_key), torch.float32)
         factor = k.max().item() if name == "dq" else q.max().item() * math.sqrt(queries_per_key)
         return unit_of_rounding(abs(oracle.scale_of(self.case)) * dot * factor, torch.float32)
 

@@ -31,6 +31,10 @@ def test_dynamic_mask_selects_exactly(device, pattern, len_q, len_k, keep, causa
     assert_selects_exactly(make_scores(pattern, (1, len_k), keep), len_q, keep, causal, device)
 
 
+def test_dynamic_mask_selects_exactly_one(device):
+    assert_selects_exactly(make_scores("drifting", (2, 600), 1), 520, 1, True, device)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("pattern", ["random", "tied", "plateau"])
 @pytest.mark.parametrize("keep", [100, 4500])
@@ -41,7 +45,7 @@ def test_long_sequences_select_exactly(pattern, keep):
 @pytest.mark.parametrize(
     "selection",
     [
-        Selection(CAUSAL, 1),
+        Selection(CAUSAL, 2),
         Selection(CAUSAL, 1 << 40),
         Selection(CAUSAL.but(causal=False), 50, "tied", masked=True),
         Selection(dense(2, 1, 700, causal=True, dtype=torch.float16), 129),
@@ -52,7 +56,7 @@ def test_long_sequences_select_exactly(pattern, keep):
         pytest.param(Selection(PACKED, 33, "drifting", masked=True), marks=pytest.mark.sanitizer),
     ],
     ids=[
-        *("keep-1", "keep-all", "not-causal", "one-query", "fewer-keys", "padded"),
+        *("keep-2", "keep-all", "not-causal", "one-query", "fewer-keys", "padded"),
         *("no-queries", "no-keys", "packed"),
     ],
 )
