@@ -52,7 +52,8 @@ lint: venv googletest
 	@$(IN_VENV) clang-format --dry-run --Werror $(CXX_SOURCES)
 	$(IN_VENV) cmake --preset lint --log-level=WARNING
 	@echo scripts/tidy-host
-	@$(IN_VENV) scripts/tidy-host build/lint $(filter %.c %.cpp,$(CXX_SOURCES))
+	@$(IN_VENV) scripts/tidy-host build/lint $(filter %.cpp,$(CXX_SOURCES))
+	$(IN_VENV) clang-tidy --quiet $(filter %.c,$(CXX_SOURCES)) -- -std=c11 -Iinclude
 	$(IN_VENV) scripts/tidy-kernels
 
 format: .venv/has-lint
