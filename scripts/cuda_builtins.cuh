@@ -36,6 +36,7 @@ unsigned long __cvta_generic_to_shared(const void* pointer);
 int __clz(int bits);
 int __ffs(int bits);
 int __popc(unsigned bits);
+unsigned __byte_perm(unsigned low, unsigned high, unsigned which);
 unsigned __funnelshift_lc(unsigned low, unsigned high, unsigned shift);
 unsigned __byte_perm(unsigned low, unsigned high, unsigned which);
 unsigned __float_as_uint(float x);

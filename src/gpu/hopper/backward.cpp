@@ -145,6 +145,7 @@ class BackwardPlan final : public Plan {
 
  private:
   const gpu::PlannedSchedule& query_schedule() const {
+    // NOLINTNEXTLINE(bugprone-unchecked-optional-access): the constructor sets one of the two
     return passes_ ? passes_->schedule : queries_.value().schedule;
   }
 

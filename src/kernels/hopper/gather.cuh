@@ -9,7 +9,7 @@ namespace foveate::hopper {
 struct alignas(16) PoisonRow {
   u32 word[round_up(greater(kConfig.variant.head_dim, kConfig.variant.value_dim), 2) / 2];
 
-  FOVEATE_DEVICE constexpr PoisonRow() : word{} {
+  FOVEATE_DEVICE constexpr PoisonRow() noexcept : word{} {
     for (u32& each : word) each = ~0U;
   }
 };
@@ -37,6 +37,7 @@ FOVEATE_DEVICE void copy_rows(const Target& tile, const u64 (&rows)[kCount]) {
         const int bytes = 128 * panel + 128 <= kBytes ? 16 : clamped(kBytes - at, 0, 16);
         ptx::copy_async<16>(
             to[i % 2] + (first + i) / 2 * 8 * Target::kRowBytes + panel * Target::kPanelBytes,
+            // NOLINTNEXTLINE(performance-no-int-to-ptr): lanes exchange addresses as integers
             reinterpret_cast<const char*>(from[i]) + lane % 8 * 16 + 128 * panel,
             from[i] != 0 ? bytes : 0);
       }
