@@ -185,6 +185,10 @@ std::vector<Sizes> surveyed_sizes() {
       }
     }
   }
+  // Some tiles are chosen only while they fill a wave or two of the GPU.
+  for (i64 sequences = 12; sequences < 900; sequences += sequences / 3) {
+    for (const i64 len_q : {128, 256}) all.push_back({sequences, len_q, 512, 1, 1});
+  }
   return all;
 }
 

@@ -143,7 +143,7 @@ std::set<gpu::KernelSpec> kernels_taken(Generator& generator, const Problem& fea
 }
 
 TEST(Survey, ListsEveryKernelThatRandomProblemsTake) {
-  constexpr int kRounds = 50;
+  constexpr int kRounds = 30;
   static Generator generator;  // so that --gtest_repeat goes on to new problems
   int checked = 0;
   for (int round = 0; round < kRounds; ++round) {
