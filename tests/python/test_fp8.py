@@ -28,11 +28,8 @@ def test_each_fp8_kernel_briefly(device, dim):
     check(call_of(PACKED.but(dim=dim, causal=True), **SCALED), device)
 
 
-@pytest.mark.parametrize(
-    "changes", [{"dim": 64}, {"dim": 128}, {"dim": 128, "softcap": 2.0}], ids=str
-)
-def test_fp8_in_tall_tiles(device, changes):
-    case = dense(1, 400, 450, heads=2, causal=True, **changes)
+def test_fp8_in_tall_tiles(device):
+    case = dense(1, 400, 450, heads=2, dim=128, causal=True)
     check(call_of(case, **SCALED), device, batch_invariant=True)
 
 

@@ -28,14 +28,13 @@ def test_tall_tiles_briefly(gpu):
 @pytest.mark.parametrize(
     "changes",
     [
-        {"dim": 64, "window": (70, 3)},
-        {"dim": 59, "chunk": 100},
+        {"window": (70, 3), "sinks": True},
+        {"dim": 75, "chunk": 100},
         {"dim_v": 64, "dtype": torch.float16},
-        {"softcap": 2.0, "alibi": "bh", "sinks": True, "causal": True},
-        {"dropout": 0.3},
+        {"causal": True, "scale": -0.1},
     ],
     ids=str,
 )
 @pytest.mark.parametrize("case", [dense(2, 450, 300), RAGGED], ids=["dense", "packed"])
-def test_tall_tiles_with_each_rule(gpu, case, changes):
+def test_tall_tiles_with_other_dims_and_bands(gpu, case, changes):
     check_tall(case.but(dim=128).but(**changes), gpu)

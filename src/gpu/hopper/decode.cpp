@@ -7,7 +7,6 @@
 #include "gpu/append.hpp"
 #include "gpu/hopper/operands.hpp"
 #include "gpu/hopper/plans.hpp"
-#include "gpu/hopper/tune.hpp"
 #include "gpu/variant.hpp"
 
 namespace foveate::hopper {
@@ -17,12 +16,15 @@ using gpu::WorkspaceLayout;
 
 schedule::Sharing sharing_for(const Problem& problem, const DecodeConfig& config,
                               int multiprocessors) {
-  int per = DecodeConfig::kBlocksAMultiprocessor;
-  tune("d.per", per);
+  // One block a multiprocessor keeps enough loads in flight, unless rows are narrow or the number
+  // of heads would leave many without one.
+  const bool enough = config.row_bytes(problem.head_dim + problem.value_dim) >= 256 &&
+                      multiprocessors % problem.kv_heads <= multiprocessors / 8;
+  const int blocks = (enough ? 1 : DecodeConfig::kMostBlocks) * multiprocessors;
   return {{problem.band, Side::kQuery, config.rows(), config.columns(), problem.kv_heads, 1, 0,
            problem.group_size()},
           {},
-          std::max(per * multiprocessors / problem.kv_heads, 1)};
+          std::max(blocks / problem.kv_heads, 1)};
 }
 
 class DecodePlan final : public Plan {

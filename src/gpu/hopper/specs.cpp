@@ -2,7 +2,6 @@
 
 #include <string>
 
-#include "gpu/hopper/tune.hpp"
 #include "gpu/variant.hpp"
 
 namespace foveate::hopper {
@@ -21,12 +20,9 @@ std::string include(const std::string& name) {
 
 gpu::KernelSpec spec(const std::string& kernel, const std::string& config,
                      const std::string& producers = "") {
-  int experiment = 0;
-  tune(kernel.substr(0, 1) + ".x", experiment);
   return {"foveate_" + kernel,
-          "#define EXP " + std::to_string(experiment) + "\n" + include("config.hpp") +
-              "namespace foveate::hopper {\nconstexpr auto kConfig = " + config + ";\n}\n" +
-              producers + include(kernel + ".cuh"),
+          include("config.hpp") + "namespace foveate::hopper {\nconstexpr auto kConfig = " +
+              config + ";\n}\n" + producers + include(kernel + ".cuh"),
           kTarget};
 }
 

@@ -5,7 +5,6 @@
 #include <optional>
 
 #include "gpu/hopper/operands.hpp"
-#include "gpu/hopper/tune.hpp"
 #include "gpu/planned_schedule.hpp"
 #include "gpu/variant.hpp"
 
@@ -99,38 +98,38 @@ bool gathers(const Problem& problem, int multiprocessors) {
 }
 
 // Three serial groups keep the tensor cores busier than two that each overlap their own steps, but
-// make fewer tiles, which counts when those fill only a wave or two.
+// each tile costs more to start and there are fewer of them to fill the GPU. FP8 gains the most.
 bool runs_serially(const Problem& problem, const Variant& variant, int multiprocessors) {
-  if (widest(variant) > 128 || variant.bias != Access::kNone || variant.skips()) return false;
+  if (widest(variant) <= kPanelColumns || widest(variant) > 128 || !variant.plain()) return false;
   if (problem.batch_invariant) return true;
+  // The keys' own count may be a capacity.
   const int rows = typical_sequence(problem).length(Side::kQuery);
-  const auto waves = [&](int groups) {
-    return ceil_div<i64>(
-        i64{problem.sequences} * problem.heads * ceil_div(rows, groups * kGroupRows),
-        multiprocessors);
-  };
-  return waves(3) > 2 || waves(3) < waves(2);
+  const int keys =
+      rules::Visibility{problem.band, rows, rows}.partners(Side::kQuery, rows / 2).size();
+  const i64 tiles = i64{problem.sequences} * problem.heads * ceil_div(rows, 3 * kGroupRows);
+  return keys >= (variant.fp8 ? 512 : 2048) && tiles > i64{2} * multiprocessors;
 }
 
 ForwardConfig boxed_config(const Problem& problem, int multiprocessors) {
   const Variant variant = variant_of(problem, Access::kStaged);
+  // The block's width decides the bits, and depends on the variant alone. An FP8 product is 32 keys
+  // deep, and its weights take half the registers.
   const int sums = padded(variant.value_dim) / 2;
-  // An FP8 product is 32 keys deep, and its weights take half the registers.
-  const int columns =
+  int columns =
       variant.fp8 ? columns_for(variant, sums, 10) / 32 * 32 : columns_for(variant, sums, 12);
-  // The block's width decides the bits, so it doesn't depend on the keys' lengths.
+  // A softcap and ALiBi need few registers here.
+  if (sums <= 64 && !variant.dropout && variant.bias == Access::kNone && !variant.skips())
+    columns = 128;
+  const bool serial = runs_serially(problem, variant, multiprocessors);
+  const int groups = serial ? 3 : groups_for(problem, variant, Side::kQuery, 1.13);
   ForwardConfig config{.variant = variant,
-                       .shape = {2, columns, 1, 2, 2},
+                       .shape = {groups, columns, 1, 2, 2},
                        .fp8_stages = variant.fp8 ? 2 : 0,
-                       .serial = runs_serially(problem, variant, multiprocessors)};
-  Shape& shape = config.shape;
-  tune("f.serial", config.serial);
-  const bool roomy = variant.plain() || sums <= 32;  // rules take registers too
-  if (config.serial) shape = {3, roomy ? 128 : variant.fp8 ? 96 : 112, 1, 2, 2};
-  tune("f.groups", shape.groups);
+                       .serial = serial};
   narrow_to_fit(config);
   config.stage_output = true;
   config.stage_output = fits(config);
+  Shape& shape = config.shape;
   raise_if_room(config, {&shape.tile_stages, &shape.head_stages,
                          variant.fp8 ? &config.fp8_stages : &shape.value_stages});
   return config;
@@ -171,12 +170,11 @@ ForwardConfig gathered_config(const Problem& problem) {
 // Fusing costs two passes over an fp32 dQ, which a query must see enough keys to repay.
 std::optional<KeyGradientConfig> fused_config(const Problem& problem, const Variant& variant) {
   // The two kernels each do the work of the softmax and the rules, which weighs more at small dims.
-  int kFewestKeys = widest(variant) <= kPanelColumns ? 384 : variant.plain() ? 768 : 512;
-  tune("fuse", kFewestKeys);
+  const int fewest_keys = widest(variant) <= kPanelColumns ? 384 : variant.plain() ? 768 : 512;
   const rules::Visibility typical = typical_sequence(problem);
   const int keys = typical.partners(Side::kQuery, typical.length(Side::kQuery) / 2).size();
   const bool narrow = variant.head_dim <= kPanelColumns;
-  if (problem.deterministic || keys < kFewestKeys || widest(variant) > 128 ||
+  if (problem.deterministic || keys < fewest_keys || widest(variant) > 128 ||
       reads_directly(variant) ||
       (narrow && (widest(variant) > kPanelColumns || !variant.plain()))) {
     return std::nullopt;
@@ -184,7 +182,6 @@ std::optional<KeyGradientConfig> fused_config(const Problem& problem, const Vari
   KeyGradientConfig config{variant, {2, narrow ? 128 : 64, 1, 2, 2}, false, true};
   Shape& shape = config.shape;
   raise_if_room(config, {&shape.tile_stages, &shape.head_stages, &shape.value_stages});
-  tune_shape("k", config.shape);
   return fits(config) ? std::optional(config) : std::nullopt;
 }
 
@@ -203,19 +200,13 @@ std::optional<DecodeConfig> decode_config(const Problem& problem, int multiproce
   const bool sized = rows > 0 && rows <= DecodeConfig::kMostRows && blocks > 0 &&
                      blocks <= kMaxRows && widest(variant) <= DecodeConfig::kMostDim &&
                      variant.head_dim % 32 == 0 && variant.value_dim % 32 == 0;
-  int on = 1;
-  tune("d.on", on);
-  if (on && free && simple && sized && gathers(problem, multiprocessors)) return config;
+  if (free && simple && sized && gathers(problem, multiprocessors)) return config;
   return std::nullopt;
 }
 
 ForwardConfig forward_config(const Problem& problem, int multiprocessors) {
-  ForwardConfig config = gathers(problem, multiprocessors) ? gathered_config(problem)
-                                                           : boxed_config(problem, multiprocessors);
-  tune_shape("f", config.shape);
-  tune("f.stage", config.stage_output);
-  tune("f.fp8", config.fp8_stages);
-  return config;
+  return gathers(problem, multiprocessors) ? gathered_config(problem)
+                                           : boxed_config(problem, multiprocessors);
 }
 
 QueryGradientConfig query_gradient_config(const Problem& problem) {
@@ -228,7 +219,6 @@ QueryGradientConfig query_gradient_config(const Problem& problem) {
   Shape& shape = config.shape;
   if (shape.value_stages == 1) raise_if_room(config, {&shape.value_stages});
   raise_if_room(config, {&shape.tile_stages});
-  tune_shape("q", config.shape);
   return config;
 }
 
@@ -241,8 +231,6 @@ KeyGradientConfig key_gradient_config(const Problem& problem) {
   narrow_to_fit(config);
   Shape& shape = config.shape;
   raise_if_room(config, {&shape.tile_stages, &shape.head_stages, &shape.value_stages});
-  tune_shape("k", config.shape);
-  tune("k.paired", config.paired);
   return config;
 }
 
@@ -253,7 +241,6 @@ SquaresConfig squares_config(const Problem& problem) {
       variant, {widest(variant) > kMostDim ? 1 : 2, 128, 1, 1, gradient ? 1 : 0}, gradient};
   narrow_to_fit(config);
   raise_if_room(config, {&config.shape.head_stages});
-  tune_shape("s", config.shape);
   return config;
 }
 

@@ -80,6 +80,13 @@ class Logits {
     }
   }
 
+  // Whether the band or a length hides part of a block from the warp.
+  template <int kColumns>
+  FOVEATE_DEVICE bool cuts(int column) const {
+    const Range columns{column, column + kColumns};
+    return ptx::any_lane(!seen_[0].covers(columns) || !seen_[1].covers(columns));
+  }
+
   // Turns the dot products of `block` into logits in units(), with -inf for hidden cells. The block
   // has a `column`, and gives whatever is staged. With a softcap, `on_cap(cell, slope)` is told the
   // cap's derivative.
@@ -96,9 +103,7 @@ class Logits {
     }
     constexpr bool kReadsCells =
         kVariant.bias == Access::kDirect || kVariant.mask == Access::kDirect;
-    const Range columns{block.column, block.column + kColumns};
-    if (kReadsCells || block.masked || (kFoldsLate && !folds()) ||
-        ptx::any_lane(!seen_[0].covers(columns) || !seen_[1].covers(columns))) {
+    if (kReadsCells || block.masked || (kFoldsLate && !folds()) || is_cut<kColumns>(block)) {
       if constexpr (kFoldsLate) {
         const float factor = folds() ? 1.0F : params_.scores.logit(key_scale_);
         dots.each([&](float& x, Cell) { x *= factor; });
@@ -137,15 +142,13 @@ class Logits {
   class Survivors {
    public:
     FOVEATE_DEVICE bool has(Cell cell) const {
-      const int draw = cell.index / 8 * 2 + cell.index % 2;
-      const int place = 4 * draw + cell.index % 8 / 2;
-      return !kVariant.dropout || (bits_[place / 32] & 1U << place % 32) != 0;
+      return !kVariant.dropout || (bits_[cell.index / 32] & 1U << cell.index % 32) != 0;
     }
     FOVEATE_DEVICE float keep(Cell cell, float x) const { return has(cell) ? x : 0; }
 
    private:
     friend Logits;
-    u32 bits_[ceil_div(kColumns, 64)] = {};  // four for each draw
+    u32 bits_[ceil_div(kColumns, 64)] = {};
   };
 
   template <int kColumns>
@@ -154,16 +157,18 @@ class Logits {
     if constexpr (kVariant.dropout) {
       constexpr bool kQueries = kSide == Side::kQuery;
       FOVEATE_UNROLL
-      for (int draw = kColumns / 8 - 1; draw >= 0; --draw) {
-        const int first = draw / 2 * 8 + draw % 2;  // of its four cells
-        const int other = column + thread_column() + Cell{first}.column();
-        const rules::RandomBits drawn = rules::Dropout::draw(
-            stream_, kQueries ? upper_token_ : other, kQueries ? other : upper_token_);
+      for (int first = kColumns / 2 - 8; first >= 0; first -= 8) {
+        // Eight cells, from the draws of two neighbouring columns.
+        const Both<rules::RandomBits> drawn = both([&](int which) {
+          const int other = column + thread_column() + Cell{first + which}.column();
+          return rules::Dropout::draw(stream_, kQueries ? upper_token_ : other,
+                                      kQueries ? other : upper_token_);
+        });
         FOVEATE_UNROLL
-        for (int i = 3; i >= 0; --i) {
-          const int down = i % 2 * 8;
-          const int across = i / 2 * 8;
-          params_.dropout.shift_in(result.bits_[draw / 8], drawn, kQueries ? down : across,
+        for (int i = 7; i >= 0; --i) {
+          const int down = Cell{i}.half() * 8;
+          const int across = i / 4 * 8;
+          params_.dropout.shift_in(result.bits_[first / 32], drawn[i % 2], kQueries ? down : across,
                                    kQueries ? across : down);
         }
       }
@@ -183,6 +188,16 @@ class Logits {
   // FP8's scales are known only on the device, and any that don't fold take the slow path.
   static constexpr bool kFoldsLate = kVariant.fp8 && kVariant.folded == Folded::kScale;
   static constexpr int kBiasBytes = kVariant.bias_fp32 ? 4 : 2;
+
+  // A kernel may have asked sooner, and put the answer in the block.
+  template <int kColumns, class Block>
+  FOVEATE_DEVICE bool is_cut(const Block& block) const {
+    if constexpr (requires { block.cut; }) {
+      return block.cut;
+    } else {
+      return cuts<kColumns>(block.column);
+    }
+  }
 
   FOVEATE_DEVICE bool folds() const {
     return rules::Scores{params_.scores.logit(key_scale_)}.foldable();

@@ -46,7 +46,7 @@ FOVEATE_DEVICE void attend(const DecodeParams& params, const schedule::Sharing& 
   __syncthreads();
 }
 
-extern "C" __global__ void __launch_bounds__(kConfig.kThreads, kConfig.kBlocksAMultiprocessor)
+extern "C" __global__ void __launch_bounds__(kConfig.kThreads, kConfig.kMostBlocks)
     foveate_decode(const __grid_constant__ DecodeParams params) {
   // The first launch has waited for the lengths by the time that the second starts.
   const bool joins = params.joins;

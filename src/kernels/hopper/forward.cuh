@@ -30,6 +30,9 @@ class Consumer {
 
  private:
   using Scores = Fragment<kKeys>;
+  struct KnownBlock : KeyBlocks::Block {
+    bool cut;
+  };
 
   // Each block's softmax runs under the product of the block before it with its values.
   FOVEATE_DEVICE void attend_overlapped(const WorkQueue::Cursor& work) {
@@ -61,7 +64,7 @@ class Consumer {
     store(work.item(), finish);
   }
 
-  // Without a mask or a bias. A group passes over the blocks that its own rows don't see.
+  // For plain attention. A group passes over the blocks that its own rows don't see.
   FOVEATE_DEVICE void attend_serially(const WorkQueue::Cursor& work) {
     const schedule::WorkItem& item = work.item();
     begin(work);
@@ -71,6 +74,7 @@ class Consumer {
     FOVEATE_NO_UNROLL
     for (int left = work.blocks(); left > 0; --left, ++step_) {
       const int key = first_key_ + (left - 1) * kKeys;
+      blocks_left_ = left;
       await_keys(step_);
       turns_.take();
       if (key >= seen.end || key + kKeys <= seen.begin) {
@@ -83,7 +87,6 @@ class Consumer {
         start_scores(scores, work, step_);
         turns_.pass();
         await_values();
-        blocks_left_ = left;
         finish_scores<0>(scores, work, step_);
         prepare_values(scores);
         start_values(true);
@@ -140,7 +143,10 @@ class Consumer {
     if constexpr (kConfig.gathered) ptx::fence_async_reads();
   }
 
+  // Also asks about the block now, while the group has time to spare.
   FOVEATE_DEVICE void await_keys(u32 step) {
+    if constexpr (!kVariant.skips())
+      cut_ = logits_.cuts<kKeys>(first_key_ + (blocks_left_ - 1) * kKeys);
     shared_.keys.ring.await(step);
     see_gathered_rows();
   }
@@ -172,13 +178,14 @@ class Consumer {
     wait_for_products<kStillRunning>(scores);
     if constexpr (kOwnValues) shared_.keys.ring.release(step);
     if (blocks_left_ == 0) shared_.q_ring.release(q_use(work));
-    logits_.apply(scores, block);
+    logits_.apply(scores,
+                  KnownBlock{block, kVariant.skips() ? logits_.cuts<kKeys>(block.column) : cut_});
     shared_.blocks.release(step);
     softmax_.absorb(scores, units(), [&] {
       // Within a basic block ptxas moves the wait for the running product ahead of all the work
       // that could run under it. This wait has been passed already, and only ends the block.
-      // Wide values leave the softmax time enough without that.
-      if constexpr (kStillRunning > 0 && kOutDim <= 128) {
+      // Wide values and a softcap are quicker without that.
+      if constexpr (kStillRunning > 0 && kOutDim <= 128 && !kVariant.softcap) {
         pin(scores);
         await_values();
       }
@@ -273,10 +280,11 @@ class Consumer {
   const ForwardParams& params_;
   int warp_;
   // FP8's products are too short to be worth waiting a turn for.
-  Turns<kConfig.serial && (kFp8Products != ((EXP & 16) != 0)) ? 1 : kShape.groups> turns_;
+  Turns<kConfig.serial && kFp8Products ? 1 : kShape.groups> turns_;
   u32 step_ = 0;  // the block whose weights wait for their values
   int blocks_left_ = 0;
   int first_key_ = 0;
+  bool cut_ = false;
   kernels::Logits<kVariant, Side::kQuery> logits_;
   kernels::Softmax softmax_;
   Packed<kFp8Products ? Element::kE4m3 : kElement, kKeys> weights_;

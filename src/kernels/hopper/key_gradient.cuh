@@ -169,6 +169,8 @@ class Consumer {
   }
 
   FOVEATE_DEVICE void add_to_both(const QueryBlocks::Block& block) {
+    // Waiting for the pool under dV's product is quicker, but a wide block would then spill.
+    constexpr bool kWide = kQueries > 64;
     Scores weights;
     Scores slopes;
     PackedScores packed_weights;
@@ -177,7 +179,7 @@ class Consumer {
     start_weight_slopes(slopes);
     const auto survivors = logits_.template survivors<kQueries>(block.column);
     finish_weights_and_slopes(weights, slopes, logits_, block, terms(), survivors, [&] {
-      if constexpr (kConfig.fused && !(EXP & 4)) shared_.pool.await(step_);
+      if constexpr (kConfig.fused && kWide) shared_.pool.await(step_);
     });
     shared_.blocks.release(step_);
 
@@ -189,7 +191,7 @@ class Consumer {
     start_weighted_sum(dv_, packed_weights, dout());
     Piece piece;
     if constexpr (kConfig.fused) {
-      if (EXP & 4) shared_.pool.await(step_);
+      if constexpr (!kWide) shared_.pool.await(step_);
       shared_.pool.put(step_, warp_, packed_slopes);
       shared_.pool.start(piece, step_, warp_, pooled_keys());
     }

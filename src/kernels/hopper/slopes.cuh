@@ -11,7 +11,7 @@ using kernels::ColumnTerms;
 
 // Takes two running products: `weights` holds the dot products, and `slopes`, started second, dP.
 // Leaves the weights before dropout, and the gradient of the scaled dot products. `midway()` comes
-// after the exponentials: a wait placed any later makes ptxas spill.
+// after the exponentials.
 template <Variant kVariant, Side kSide, int kColumns, class Block, class Terms, class Survivors,
           class Midway>
 FOVEATE_DEVICE void finish_weights_and_slopes(Fragment<kColumns>& weights,

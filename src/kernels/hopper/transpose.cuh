@@ -37,14 +37,14 @@ FOVEATE_DEVICE void transpose_values(const Tile<kKeys, kDim / 2>& from, Tile<kDi
   const u32 lane = ptx::lane();
   // A loaded word has an even and an odd column. Half of a stored matrix's rows take the one and
   // half the other, which puts them in different banks.
-  const u32 columns[2] = {lane < 16 ? 0x6420U : 0x7531U, lane < 16 ? 0x7531U : 0x6420U};
+  const u32 bytes = 0x6420U + lane / 16 * 0x1111U;
   const u32 row = lane / 16 * 16 + lane % 8 * 2 + (lane / 4 ^ lane / 8) % 2;
   FOVEATE_NO_UNROLL
   for (int part = warp; part < kDim / 32; part += kWarps) {
     const u32 source =
         from.address() + from.offset(lane / 16 * 8 + lane % 8, 2 * part + lane / 8 % 2);
     const u32 target = to.address() + to.offset(32 * part + row, 0);
-    FOVEATE_UNROLL
+    FOVEATE_NO_UNROLL
     for (int first = 0; first < kSteps; first += kBatch) {
       ptx::Words loaded[kBatch];
       FOVEATE_UNROLL
@@ -56,8 +56,8 @@ FOVEATE_DEVICE void transpose_values(const Tile<kKeys, kDim / 2>& from, Tile<kDi
         ptx::Words turned;
         FOVEATE_UNROLL
         for (int j = 0; j < 4; ++j) {
-          turned.word[j] =
-              ptx::pick_bytes(loaded[i].word[j / 2], loaded[i].word[2 + j / 2], columns[j % 2]);
+          turned.word[j] = ptx::pick_bytes(loaded[i].word[j / 2], loaded[i].word[2 + j / 2],
+                                           bytes ^ j % 2 * 0x1111U);
         }
         ptx::store_matrices(target ^ (first + i) * 16U, turned);
       }

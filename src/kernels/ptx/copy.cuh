@@ -61,27 +61,6 @@ FOVEATE_DEVICE void fence_async_reads() {
 // Writes kBytes (4, 8 or 16): the first `read` of them from `from`, and zeros for the rest.
 template <int kBytes>
 FOVEATE_DEVICE void copy_async(u32 to, const void* from, int read) {
-#if EXP & 14
-  if constexpr (kBytes == 16) {
-#if EXP & 2
-#define FOVEATE_HINT ".L2::256B"
-#elif EXP & 4
-#define FOVEATE_HINT ".L2::128B"
-#else
-#define FOVEATE_HINT ""
-#endif
-    if (EXP & 8)
-      asm volatile("cp.async.cg.shared.global.L2::cache_hint" FOVEATE_HINT
-                   " [%0], [%1], 16, %2, %3;" ::"r"(to),
-                   "l"(from), "r"(read), "l"(0x12F0000000000000ULL)
-                   : "memory");
-    else
-      asm volatile("cp.async.cg.shared.global" FOVEATE_HINT " [%0], [%1], 16, %2;" ::"r"(to),
-                   "l"(from), "r"(read)
-                   : "memory");
-    return;
-  }
-#endif
   if constexpr (kBytes == 16) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(read)
                  : "memory");

@@ -100,7 +100,7 @@ std::vector<Case> cases() {
           .where(softcap)
           .where(dropout)
           .untuned(),
-      // The fused kernel parks four registers between tiles, outside its loop.
+      // The fused kernel spills three registers.
       Case("dynamic_mask", 128, 128).where(slots).untuned(),
       Case("fp8_dim64", 64, 64).with(kQ, FOVEATE_FLOAT8_E4M3),
       Case("fp8_dim128", 128, 128).with(kQ, FOVEATE_FLOAT8_E4M3),
