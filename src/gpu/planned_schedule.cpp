@@ -123,6 +123,9 @@ void PlannedSchedule::plan_splits(const Problem& problem, const DeviceInfo& devi
     if (most_splits_ > 1) most_slots_ = checked_items(unsplit_items, most_splits_);
     return;
   }
+  // This is training on many short sequences, which shouldn't pay in memory for a rare long one.
+  const bool serves = problem.cached() || problem.has(Operand::kPageTable);
+  if (!serves && unsplit_items > i64{16} * device.multiprocessors) return;
   const Splitting balanced{0, device.multiprocessors};
   most_splits_ =
       std::clamp(blocks * tiling_.columns / Splitting::kFewestKeys, 1,

@@ -213,7 +213,7 @@ def test_what_no_gpu_back_end_serves_is_named(gpu, changes, message):
 
 
 def test_a_backward_pass_that_no_gpu_back_end_serves_is_named(gpu):
-    out = call(DENSE.but(dim=520), gpu, {"q": learned("q")})
+    out = call(DENSE.but(dim=520, dim_v=64), gpu, {"q": learned("q")})
     with pytest.raises(NotImplementedError, match="520"):
         out.sum().backward()
 
