@@ -38,7 +38,6 @@ int __ffs(int bits);
 int __popc(unsigned bits);
 unsigned __byte_perm(unsigned low, unsigned high, unsigned which);
 unsigned __funnelshift_lc(unsigned low, unsigned high, unsigned shift);
-unsigned __byte_perm(unsigned low, unsigned high, unsigned which);
 unsigned __float_as_uint(float x);
 float __int_as_float(int bits);
 float __uint_as_float(unsigned bits);
