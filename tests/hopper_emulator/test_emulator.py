@@ -117,7 +117,7 @@ def compile_image(source):
     names = strings(*(bytes(path.relative_to(root)) for path in headers))
     program, size = c_void_p(), c_size_t()
     cuda.nvrtcCreateProgram(byref(program), source.encode(), b"", len(headers), texts, names)
-    failed = cuda.nvrtcCompileProgram(program, 0, None)
+    failed = cuda.nvrtcCompileProgram(program, 1, byref(c_char_p(b"--gpu-architecture=sm_90a")))
     product = "ProgramLog" if failed else "CUBIN"
     cuda[f"nvrtcGet{product}Size"](program, byref(size))
     result = ctypes.create_string_buffer(size.value)
