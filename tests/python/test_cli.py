@@ -170,7 +170,7 @@ def test_an_interrupted_run_shows_its_rows_and_writes_nothing(bench, tmp_path, c
     [
         (["nonesuch"], "no suite 'nonesuch' on cpu; choose from toy"),
         (["--filter", "huge"], "'huge' matches no row"),
-        (["--peers", "fa2,nonesuch"], "no peer 'nonesuch'; choose from cudnn,"),
+        (["--peers", "fa2,nonesuch"], "no peer 'nonesuch'; choose from bf16, cudnn,"),
         (["--device", "tpu"], "expected cpu, cuda or cuda:N"),
         (["--device", "cuda:-1"], "expected cpu, cuda or cuda:N"),
         (["--device", "cuda:999"], "but PyTorch sees"),
