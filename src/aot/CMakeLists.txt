@@ -1,4 +1,4 @@
-target_sources(foveate_host PRIVATE bundle.cpp full_edition.cpp survey.cpp variant.cpp)
+target_sources(foveate_host PRIVATE bundle.cpp bundle_file.cpp full_edition.cpp survey.cpp variant.cpp)
 if(NOT FOVEATE_PYTHON)
   return()
 endif()

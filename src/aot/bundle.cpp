@@ -9,7 +9,7 @@ namespace foveate::aot {
 namespace {
 
 constexpr std::string_view kSignature = "foveate-bundle ";
-constexpr int kFormat = 1;
+constexpr int kFormat = 2;
 
 // Takes one line off the front of `bytes`, and reads all the fields from it.
 template <class... Fields>
@@ -19,6 +19,15 @@ bool read_line(std::string_view& bytes, Fields&... fields) {
   std::istringstream line(std::string(bytes.substr(0, end)));
   bytes.remove_prefix(end + 1);
   return static_cast<bool>((line >> ... >> fields));
+}
+
+// Takes the manifest's two lines off the front of `bytes`. Only `foveate upgrade` reads the JSON.
+bool skip_manifest(std::string_view& bytes) {
+  std::string label;
+  std::string checksum;
+  if (!read_line(bytes, label, checksum)) return false;
+  const std::string_view manifest = bytes.substr(0, bytes.find('\n'));
+  return gpu::sha256(manifest) == checksum && read_line(bytes, label);
 }
 
 }  // namespace
@@ -33,12 +42,16 @@ Bundle::Bundle(std::string name, std::string_view bytes) : name_(std::move(name)
   if (!bytes.starts_with(kSignature) || !read_line(bytes, label, format)) {
     fail(FOVEATE_UNAVAILABLE, name_, " isn't a kernel bundle; `foveate build --bundle` makes one");
   }
-  if (format != kFormat) {
-    fail(FOVEATE_UNAVAILABLE, name_, " has format ", format, ", but this release reads format ",
-         kFormat, ". Build it again with this release");
+  if (format < 1 || format > kFormat) {
+    fail(FOVEATE_UNAVAILABLE, name_, " has format ", format,
+         ", but this release reads formats 1 to ", kFormat,
+         ". Upgrade Foveate, or build it again with this release");
   }
+  if (!read_line(bytes, label, sources_)) fail_as_damaged();
+  if (format >= 2 && !(read_line(bytes, label, release_) && skip_manifest(bytes)))
+    fail_as_damaged();
   std::size_t count = 0;
-  if (!read_line(bytes, label, sources_) || !read_line(bytes, label, count)) fail_as_damaged();
+  if (!read_line(bytes, label, count)) fail_as_damaged();
 
   std::vector<std::pair<Entry*, std::size_t>> sizes;
   for (std::size_t i = 0; i < count; ++i) {
@@ -62,6 +75,12 @@ std::optional<std::vector<char>> Bundle::find(const gpu::KernelSpec& spec) const
   const auto& [image, checksum] = found->second;
   if (gpu::sha256(image) != checksum) fail_as_damaged();
   return std::vector<char>(image.begin(), image.end());
+}
+
+void Bundle::check_every_image() const {
+  for (const auto& [key, entry] : entries_) {
+    if (gpu::sha256(entry.image) != entry.checksum) fail_as_damaged();
+  }
 }
 
 void Bundle::fail_as_damaged() const {

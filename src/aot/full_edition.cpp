@@ -2,59 +2,17 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include <fstream>
-#include <memory>
-#include <system_error>
+#include <algorithm>
 #include <utility>
 
-#include "aot/bundle.hpp"
+#include "aot/bundle_file.hpp"
 #include "aot/edition.hpp"
 #include "core/environment.hpp"
-#include "gpu/embedded_headers.hpp"
 #include "gpu/kernel_cache.hpp"
 #include "gpu/once_map.hpp"
 
 namespace foveate::aot {
 namespace {
-
-std::string last_system_error() { return std::generic_category().message(errno); }
-
-std::string read_bundle_file(const std::string& path) {
-  std::error_code error;
-  const std::uintmax_t size = std::filesystem::file_size(path, error);
-  std::string bytes(error ? 0 : size, '\0');
-  if (error || !std::ifstream(path, std::ios::binary).read(bytes.data(), std::ssize(bytes))) {
-    fail(FOVEATE_UNAVAILABLE, "FOVEATE_BUNDLE names ", path,
-         ", which can't be read: ", error ? error.message() : last_system_error());
-  }
-  return bytes;
-}
-
-struct BundleFile {
-  explicit BundleFile(const std::string& path)
-      : bytes(read_bundle_file(path)), bundle(path, bytes) {
-    if (bundle.sources() == gpu::embedded_headers_hash()) return;
-    fail(FOVEATE_UNAVAILABLE, path, " holds the kernels of another release of Foveate. Build it ",
-         "again with this one, ", foveate_version(), ", or take it out of FOVEATE_BUNDLE");
-  }
-
-  std::string bytes;
-  Bundle bundle;
-};
-
-std::optional<std::vector<char>> find_in_bundles(const gpu::KernelSpec& spec) {
-  static auto* const files = new gpu::OnceMap<std::string, std::unique_ptr<const BundleFile>>;
-  std::istringstream paths{std::string(setting("FOVEATE_BUNDLE"))};
-  for (std::string path; std::getline(paths, path, ':');) {
-    if (path.empty()) continue;
-    const auto& file = files->get(path, [&] { return std::make_unique<const BundleFile>(path); });
-    if (std::optional<std::vector<char>> image = file->bundle.find(spec)) {
-      log_line("loaded ", spec.entry, " from ", path);
-      return image;
-    }
-  }
-  return std::nullopt;
-}
 
 // The cache's keys name the compiler, so without one there is nothing to find.
 std::optional<std::vector<char>> find_in_cache(const gpu::KernelSpec& spec) {
@@ -62,6 +20,36 @@ std::optional<std::vector<char>> find_in_cache(const gpu::KernelSpec& spec) {
     return gpu::DiskCache(gpu::cache_folder()).load(gpu::compilation_key(spec));
   } catch (const Failure&) {
     return std::nullopt;
+  }
+}
+
+std::vector<char> fetch_unbundled(const gpu::KernelSpec& spec) {
+  if (!switched_on("FOVEATE_NO_COMPILE")) {
+    return gpu::load_or_compile(spec, gpu::DiskCache(gpu::cache_folder()));
+  }
+  if (std::optional<std::vector<char>> image = find_in_cache(spec)) return std::move(*image);
+  throw MissingKernel(FOVEATE_UNAVAILABLE,
+                      concat("FOVEATE_NO_COMPILE is set, and the kernel ", spec.entry, " for ",
+                             spec.target, " is in neither FOVEATE_BUNDLE nor the kernel cache"));
+}
+
+// For a kernel that these bundles, of other releases, might hold once they are upgraded.
+std::vector<char> fetch_in_place_of(const std::vector<const BundleFile*>& outdated,
+                                    const gpu::KernelSpec& spec) {
+  std::string advice;
+  for (const BundleFile* file : outdated) advice += file->upgrade_advice() + ". ";
+  // A cache that happens to hold the first kernels would only put the failure off.
+  if (switched_on("FOVEATE_NO_COMPILE") && !std::ranges::all_of(outdated, &BundleFile::usable)) {
+    fail(FOVEATE_UNAVAILABLE, advice, "FOVEATE_NO_COMPILE is set, so nothing takes its place");
+  }
+  try {
+    std::vector<char> image = fetch_unbundled(spec);
+    for (const BundleFile* file : outdated) file->warn_once();
+    return image;
+  } catch (const MissingKernel& missing) {
+    throw MissingKernel(missing.status(), advice + missing.what());
+  } catch (const Failure& failure) {
+    fail(failure.status(), advice, "Compiling in its place failed: ", failure.what());
   }
 }
 
@@ -95,14 +83,18 @@ void serve(Device device, const std::function<Variant()>& variant,
 }
 
 std::vector<char> fetch_kernel(const gpu::KernelSpec& spec) {
-  if (std::optional<std::vector<char>> image = find_in_bundles(spec)) return std::move(*image);
-  if (!switched_on("FOVEATE_NO_COMPILE")) {
-    return gpu::load_or_compile(spec, gpu::DiskCache(gpu::cache_folder()));
+  std::vector<const BundleFile*> outdated;
+  std::istringstream paths{std::string(setting("FOVEATE_BUNDLE"))};
+  for (std::string path; std::getline(paths, path, ':');) {
+    if (path.empty()) continue;
+    const BundleFile& file = BundleFile::at(path);
+    if (std::optional<std::vector<char>> image = file.find(spec)) {
+      log_line("loaded ", spec.entry, " from ", path);
+      return std::move(*image);
+    }
+    if (file.outdated()) outdated.push_back(&file);
   }
-  if (std::optional<std::vector<char>> image = find_in_cache(spec)) return std::move(*image);
-  throw MissingKernel(FOVEATE_UNAVAILABLE,
-                      concat("FOVEATE_NO_COMPILE is set, and the kernel ", spec.entry, " for ",
-                             spec.target, " is in neither FOVEATE_BUNDLE nor the kernel cache"));
+  return outdated.empty() ? fetch_unbundled(spec) : fetch_in_place_of(outdated, spec);
 }
 
 }  // namespace foveate::aot

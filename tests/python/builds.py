@@ -2,16 +2,24 @@
 
 import ctypes
 import json
+import lzma
+import shutil
 from pathlib import Path
 
+import pytest
 import torch
 
-from foveate import _launch
+from foveate import _launch, _native
 from foveate._cli import main
 
 FIXTURES = Path(__file__).resolve().parent.parent / "fixtures"
+RELEASED = FIXTURES / "built-by-0.1.0"
 UNSUPPORTED, UNAVAILABLE = 4, 6
 DTYPES = {torch.float32: 1, torch.float16: 2, torch.bfloat16: 3}
+
+needs_nvrtc = pytest.mark.skipif(
+    "error" in json.loads(_native.system_report())["nvrtc"], reason="needs NVRTC"
+)
 
 
 def manifest(namespace="mine", architectures=("cpu",), modules=("forward",), **variants):
@@ -27,6 +35,19 @@ def build(folder, text, *options):
     """Builds into folder/out, and returns the exit status."""
     (folder / "manifest.toml").write_text(text)
     return main(["build", str(folder / "manifest.toml"), f"--output-dir={folder}/out", *options])
+
+
+def released_bundle(name, folder):
+    """Puts a bundle and its record in the folder, as release 0.1.0 wrote them."""
+    folder.mkdir(exist_ok=True)
+    shutil.copy(RELEASED / f"{name}.bundle.json", folder)
+    path = folder / f"{name}.bundle"
+    path.write_bytes(lzma.decompress((RELEASED / f"{name}.bundle.xz").read_bytes()))
+    return path
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 class Tensor(ctypes.Structure):

@@ -13,19 +13,24 @@ import pytest
 import torch
 
 import foveate
-from builds import FIXTURES, UNSUPPORTED, Library, StatusError, build, inputs, manifest
-from foveate import _native
-from foveate._aot import contents, tool
+from builds import (
+    FIXTURES,
+    UNSUPPORTED,
+    Library,
+    StatusError,
+    build,
+    inputs,
+    manifest,
+    needs_nvrtc,
+    snapshot,
+)
+from foveate._aot import bundle, tool
 from foveate._cli import main
 
 SMALL = manifest(dtype=["fp32"], head_dim=[8], causal=[True])
 LARGER = SMALL.replace("[8]", "[8, 16]")
 # The two smallest kernels there are.
 MERGING = manifest(architectures=["sm_90a"], modules=["merge"])
-
-needs_nvrtc = pytest.mark.skipif(
-    "error" in json.loads(_native.system_report())["nvrtc"], reason="needs NVRTC"
-)
 
 TWO_LIBRARIES = """
 #include <Other/Other.hpp>
@@ -67,10 +72,6 @@ def run(*command, **options):
     done = subprocess.run(command, capture_output=True, text=True, check=False, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
-
-
-def snapshot(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def needed(library):
@@ -207,10 +208,17 @@ def test_a_library_for_amd_needs_no_nvrtc_to_build(tmp_path, cache, monkeypatch,
     assert b"amdgcn-amd-amdhsa--gfx942" in (tmp_path / "out/lib/libmine.so").read_bytes()
 
 
-def test_bundles_are_written_in_format_1():
+def test_bundles_are_written_in_format_2():
     images = {"a": b"first image\n", "b": b"the second\n"}
     kernels = {tool.Kernel("", "", key * 64, ""): image for key, image in images.items()}
-    assert contents.pack(kernels, "0" * 64) == (FIXTURES / "kernels-1.bundle").read_bytes()
+    listing = {
+        "namespace": "mine",
+        "architectures": ["sm_90a"],
+        "modules": ["merge"],
+        "variants": {"sm_90a": ["merge"]},
+    }
+    packed = bundle.pack(kernels, listing, sources="0" * 64, release="0.2.0")
+    assert packed == (FIXTURES / "kernels-2.bundle").read_bytes()
 
 
 @pytest.mark.parametrize(

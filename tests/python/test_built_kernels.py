@@ -1,6 +1,7 @@
 """Kernels that were built ahead of time, running on a GPU where nothing can be compiled."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -8,8 +9,18 @@ import pytest
 import torch
 
 import foveate
-from builds import FIXTURES, UNAVAILABLE, Library, StatusError, build, inputs, manifest
+from builds import (
+    FIXTURES,
+    UNAVAILABLE,
+    Library,
+    StatusError,
+    build,
+    inputs,
+    manifest,
+    released_bundle,
+)
 from foveate import _native
+from foveate._cli import main
 
 MANIFEST = manifest(architectures=["sm_90a"], dtype=["bf16"], head_dim=[128], causal=[True])
 
@@ -31,11 +42,15 @@ def lose_the_compiler(tmp_path, monkeypatch):
     return lose
 
 
+def full_library(folder):
+    """As a new process has it, with no kernel loaded."""
+    original = Path(_native.__file__).with_name("libfoveate.so")
+    return Library(shutil.copy(original, folder), "foveate")
+
+
 @pytest.fixture
 def fresh(tmp_path):
-    """The full library as a new process has it, with no kernel loaded."""
-    original = Path(_native.__file__).with_name("libfoveate.so")
-    return Library(shutil.copy(original, tmp_path), "foveate")
+    return full_library(tmp_path)
 
 
 def test_embedded_kernels_give_the_same_bits(problems, tmp_path, lose_the_compiler, monkeypatch):
@@ -55,9 +70,12 @@ def test_a_bundle_gives_the_same_bits(problems, fresh, tmp_path, lose_the_compil
         (good[:-1], "is damaged or cut short"),
         (good[:150], "is damaged or cut short"),
         (good.replace(b"\x7fELF", b"\x7fELG"), "is damaged or cut short"),
-        (good.replace(b"bundle 1", b"bundle 2"), "has format 2, but this release reads format 1"),
+        (good.replace(b'"mine"', b'"mien"'), "is damaged or cut short"),
+        (good.replace(b"bundle 2", b"bundle 3"), "has format 3, but this release reads formats 1"),
         (MANIFEST.encode(), "isn't a kernel bundle"),
         ((FIXTURES / "kernels-1.bundle").read_bytes(), "holds the kernels of another release"),
+        ((FIXTURES / "kernels-2.bundle").read_bytes(), "holds the kernels of another release"),
+        ((FIXTURES / "kernels-1.bundle").read_bytes()[:-1] + b"!", "is damaged or cut short"),
         (None, "which can't be read: No such file"),
     ]
     for number, (content, expected) in enumerate(bad_bundles):
@@ -71,6 +89,57 @@ def test_a_bundle_gives_the_same_bits(problems, fresh, tmp_path, lose_the_compil
     monkeypatch.setenv("FOVEATE_BUNDLE", f":{tmp_path}/out/mine.bundle")
     for tensors, expected in problems:
         assert torch.equal(fresh.attention(*tensors), expected)
+
+
+def test_a_released_bundle_gives_way_until_it_is_upgraded(
+    problems, fresh, tmp_path, lose_the_compiler, monkeypatch, capfd
+):
+    (prefill, prefilled), (step, stepped) = problems
+    old = released_bundle("prefill", tmp_path / "old")
+    assert main(["upgrade", str(old), f"--output-dir={tmp_path}/new"]) == 0
+    # Other sources for certain, whether or not the kernels have changed since that release.
+    old.write_bytes(re.sub(rb"sources \w+", b"sources other", old.read_bytes(), count=1))
+    advice = f"another release of Foveate, 0.1.0. Run `foveate upgrade {old}`"
+    monkeypatch.setenv("FOVEATE_BUNDLE", str(old))
+    with monkeypatch.context() as patch:
+        patch.setenv("FOVEATE_NO_COMPILE", "1")
+        with pytest.raises(StatusError, match=f"{re.escape(advice)}.*NO_COMPILE is set") as refusal:
+            fresh.attention(*prefill)
+        assert refusal.value.status == UNAVAILABLE
+    with monkeypatch.context() as patch:
+        patch.setenv("FOVEATE_NVRTC", "/nowhere")
+        with pytest.raises(StatusError, match=f"{re.escape(advice)}.*no usable NVRTC"):
+            fresh.attention(*prefill)
+
+    assert torch.equal(fresh.attention(*prefill), prefilled)
+    assert torch.equal(fresh.attention(*step), stepped)
+    assert capfd.readouterr().err.count(advice) == 1
+
+    lose_the_compiler()
+    monkeypatch.setenv("FOVEATE_NO_COMPILE", "1")
+    monkeypatch.setenv("FOVEATE_BUNDLE", f"{old}:{tmp_path}/new/prefill.bundle")
+    restarted = full_library(tmp_path / "new")
+    assert torch.equal(restarted.attention(*prefill), prefilled)
+    assert torch.equal(restarted.attention(*step), stepped)
+    assert advice not in capfd.readouterr().err
+
+
+def test_format_1_serves_while_the_sources_are_the_same(
+    problems, fresh, gpu, tmp_path, lose_the_compiler, monkeypatch
+):
+    assert build(tmp_path, MANIFEST, "--bundle") == 0
+    path = tmp_path / "out/mine.bundle"
+    _, sources, *_, kernels = path.read_bytes().split(b"\n", 5)
+    path.write_bytes(b"\n".join([b"foveate-bundle 1", sources, kernels]))
+    lose_the_compiler()
+    monkeypatch.setenv("FOVEATE_NO_COMPILE", "1")
+    monkeypatch.setenv("FOVEATE_BUNDLE", str(path))
+    tensors, expected = problems[1]
+    assert torch.equal(fresh.attention(*tensors), expected)
+
+    # A kernel that it lacks may be a new tile shape, or a new variant.
+    with pytest.raises(StatusError, match=r"(?s)`foveate upgrade .*head_dim = \[232\]"):
+        fresh.attention(*inputs(232, torch.float16, device=gpu))
 
 
 def test_forbidding_compiles_leaves_the_cache(problems, fresh, gpu, tmp_path, monkeypatch):

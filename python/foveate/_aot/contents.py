@@ -2,16 +2,13 @@
 
 import contextlib
 import dataclasses
-import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from foveate._aot import tool
 from foveate._aot.errors import ManifestError
 from foveate._aot.manifest import Manifest
 from foveate._aot.tool import Kernel
-
-BUNDLE_FORMAT = 1
 
 _VARIANTS_A_SURVEY = 32
 
@@ -25,14 +22,16 @@ class Contents:
 
 
 def survey(manifest: Manifest, jobs: int) -> Contents:
-    batches = []
+    asked: dict[tuple[str, str], list[str]] = {}
     for table in manifest.tables:
         texts = list(dict.fromkeys(table.variants()))
-        batches += [
-            (table.place, architecture, texts[start : start + _VARIANTS_A_SURVEY])
-            for architecture in table.architectures
-            for start in range(0, len(texts), _VARIANTS_A_SURVEY)
-        ]
+        for architecture in table.architectures:
+            asked.setdefault((table.place, architecture), []).extend(texts)
+    batches = [
+        (place, architecture, texts[start : start + _VARIANTS_A_SURVEY])
+        for (place, architecture), texts in asked.items()
+        for start in range(0, len(texts), _VARIANTS_A_SURVEY)
+    ]
 
     contents = Contents()
     with _workers(jobs) as pool:
@@ -62,16 +61,6 @@ def compile_all(
             compiled += not future.result()[1]
             advance()
     return {kernel: future.result()[0] for kernel, future in futures.items()}, compiled
-
-
-def pack(images: Mapping[Kernel, bytes], sources: str) -> bytes:
-    """A bundle, in the format that src/aot/bundle.hpp describes."""
-    lines = [f"foveate-bundle {BUNDLE_FORMAT}", f"sources {sources}", f"kernels {len(images)}"]
-    lines += [
-        f"{kernel.key} {len(image)} {hashlib.sha256(image).hexdigest()}"
-        for kernel, image in images.items()
-    ]
-    return "".join(f"{line}\n" for line in lines).encode() + b"".join(images.values())
 
 
 @contextlib.contextmanager

@@ -72,9 +72,7 @@ def read(path: Path, architectures: Sequence[str] = ()) -> Manifest:
         top.fail("format", f"is {_shown(number)}, but this release reads format {FORMAT}{upgrade}")
     top.allow_only(_TOP_KEYS)
 
-    namespace = top.required("namespace", 'a C identifier, as in namespace = "mine"')
-    if flaw := namespaces.flaw_in(namespace):
-        top.fail("namespace", f"{_shown(namespace)} {flaw}")
+    namespace = _namespace(top)
     listed = top.names("architectures", release().architectures)
     chosen = listed
     if architectures:
@@ -91,6 +89,23 @@ def read(path: Path, architectures: Sequence[str] = ()) -> Manifest:
             if not any(name in getattr(table, key) for table in tables):
                 top.fail(key, f'"{name}" is asked for, but no [[variants]] table applies to it')
     return Manifest(namespace, chosen, tuple(tables))
+
+
+def from_listing(place: str, listing: Mapping[str, Any]) -> Manifest:
+    """The manifest of exactly the variants that a record or a bundle lists."""
+    top = _Section(place, listing)
+    namespace = _namespace(top)
+    architectures = top.names("architectures", release().architectures)
+    variants = top.given.get("variants")
+    if not isinstance(variants, dict) or variants.keys() != set(architectures):
+        top.fail("variants", f"must have a list for each of {', '.join(architectures)}")
+    lists = _Section(f"{place}: variants", variants)
+    tables = [
+        _table(_section_of(lists.place, text), architectures, (architecture,), ())
+        for architecture in architectures
+        for text in lists.items(architecture, "the text of each variant", str)
+    ]
+    return Manifest(namespace, architectures, tuple(tables))
 
 
 def _parse(path: Path) -> dict[str, Any]:
@@ -163,6 +178,25 @@ class _Section:
             return given
 
         return self.items(key.name, hint, convert)
+
+
+def _namespace(top: _Section) -> str:
+    namespace: str = top.required("namespace", 'a C identifier, as in namespace = "mine"')
+    if flaw := namespaces.flaw_in(namespace):
+        top.fail("namespace", f"{_shown(namespace)} {flaw}")
+    return namespace
+
+
+def _section_of(place: str, text: str) -> _Section:
+    """The table for one variant's text: the reverse of _text."""
+    module, _, pairs = text.partition(" ")
+    given: dict[str, Value] = {"modules": module}
+    for pair in pairs.split():
+        name, _, word = pair.partition("=")
+        given[name] = (
+            json.loads(word) if re.fullmatch(r"true|false|[1-9][0-9]{0,8}", word) else word
+        )
+    return _Section(place, given)
 
 
 def _variant_sections(top: _Section) -> list[_Section]:

@@ -5,7 +5,7 @@ import fcntl
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from foveate._aot.errors import BuildError
@@ -20,16 +20,18 @@ def check_folder(folder: Path) -> None:
         raise BuildError(f"can't write to {existing}")
 
 
-def publish(folder: Path, files: Mapping[str, bytes], record: str) -> bool:
+def publish(
+    folder: Path, files: Mapping[str, bytes], record: str, replacing: Collection[str] = ()
+) -> bool:
     """Returns whether any file changed; the others keep their times.
 
-    `record` is the one of `files` whose "files" lists the rest. Only what an earlier record lists
-    is ever replaced.
+    `record` is the one of `files` whose "files" lists the rest. Only what an earlier record lists,
+    or the caller names in `replacing`, is ever replaced.
     """
     folder.mkdir(parents=True, exist_ok=True)
     with _locked(folder):
         changed = {name: data for name, data in files.items() if not _holds(folder / name, data)}
-        ours = _recorded_files(folder / record)
+        ours = _recorded_files(folder / record).union(replacing)
         for name in changed:
             if os.path.lexists(folder / name) and not (name in ours and (folder / name).is_file()):
                 raise BuildError(

@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from foveate._cli import bench, build, cache, info, record, selftest
+from foveate._cli import bench, build, cache, info, record, selftest, upgrade
 from foveate._cli.errors import UsageError
 
 _COMMANDS = {
@@ -11,6 +11,7 @@ _COMMANDS = {
     "selftest": selftest,
     "bench": bench,
     "build": build,
+    "upgrade": upgrade,
     "record": record,
     "cache": cache,
 }

@@ -1,0 +1,222 @@
+"""`foveate upgrade`, on what release 0.1.0 built. test_built_kernels.py runs the results."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import foveate
+from builds import (
+    FIXTURES,
+    RELEASED,
+    Library,
+    build,
+    inputs,
+    manifest,
+    needs_nvrtc,
+    released_bundle,
+    snapshot,
+)
+from foveate._aot import contents, record, stored
+from foveate._aot.manifest import from_listing, read
+from foveate._cli import main
+
+COVERAGE = ("namespace", "architectures", "modules", "variants")
+
+
+def upgrade(*arguments):
+    return main(["upgrade", *map(str, arguments)])
+
+
+def coverage(record_file):
+    told = json.loads(record_file.read_text())
+    return {key: told[key] for key in COVERAGE}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FOVEATE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture
+def old(tmp_path):
+    return released_bundle("merging", tmp_path / "old")
+
+
+@pytest.fixture(scope="module")
+def current(tmp_path_factory):
+    """The folder that this release builds from that bundle's manifest."""
+    folder = tmp_path_factory.mktemp("current")
+    assert build(folder, manifest("merging", ["sm_90a"], ["merge"]), "--bundle") == 0
+    return folder / "out"
+
+
+@pytest.fixture
+def complaint(tmp_path, capsys):
+    def about(path):
+        before = snapshot(tmp_path)
+        with pytest.raises(SystemExit) as stop:
+            upgrade(path)
+        assert stop.value.code == 2
+        assert snapshot(tmp_path) == before
+        return capsys.readouterr().err
+
+    return about
+
+
+def files_in(folder):
+    return {path.name: data for path, data in snapshot(folder).items()}
+
+
+@needs_nvrtc
+@pytest.mark.parametrize("given", ["merging.bundle", "merging.bundle.json"])
+def test_a_released_bundle_becomes_what_its_manifest_builds_now(old, current, capsys, given):
+    assert upgrade(old.with_name(given)) == 0
+    assert files_in(old.parent) == files_in(current)
+    assert coverage(old.with_name("merging.bundle.json")) == coverage(
+        RELEASED / "merging.bundle.json"
+    )
+    capsys.readouterr()
+    assert upgrade(old) == 0
+    assert capsys.readouterr().out.startswith("Up to date")
+
+
+@needs_nvrtc
+def test_a_record_is_enough_without_its_bundle(old, current):
+    old.unlink()
+    assert upgrade(f"{old}.json") == 0
+    assert files_in(old.parent) == files_in(current)
+
+
+@needs_nvrtc
+def test_an_output_folder_leaves_the_original(old, current, tmp_path):
+    before = snapshot(old.parent)
+    assert upgrade(old, "--output-dir", tmp_path / "new") == 0
+    assert files_in(tmp_path / "new") == files_in(current)
+    assert snapshot(old.parent) == before
+
+
+@needs_nvrtc
+def test_format_2_needs_only_the_bundle_under_any_name(current, tmp_path):
+    good = (current / "merging.bundle").read_bytes()
+    deployed, link = tmp_path / "kernels.bin", tmp_path / "link"
+    deployed.write_bytes(good.replace(f"release {foveate.__version__}".encode(), b"release 0.1.9"))
+    link.symlink_to(deployed)
+    assert upgrade(link) == 0
+    assert deployed.read_bytes() == good
+    assert link.is_symlink()
+
+
+@needs_nvrtc
+def test_another_file_of_the_same_name_is_kept(old, tmp_path, capsys):
+    (tmp_path / old.name).write_text("precious")
+    before = snapshot(tmp_path)
+    assert upgrade(old, "--output-dir", tmp_path) == 1
+    assert "is in the way" in capsys.readouterr().err
+    assert snapshot(tmp_path) == before
+
+
+@needs_nvrtc
+def test_an_interruption_between_the_two_files_is_undone(old, monkeypatch):
+    before = snapshot(old.parent)
+    replace = Path.replace
+
+    def interrupted(source, target):
+        if target.suffix == ".json":
+            assert old.read_bytes() != before[old]
+            raise KeyboardInterrupt
+        return replace(source, target)
+
+    monkeypatch.setattr(Path, "replace", interrupted)
+    assert upgrade(old) == 130
+    assert snapshot(old.parent) == before
+
+
+def test_without_a_compiler_nothing_changes(old, monkeypatch, capsys):
+    before = snapshot(old.parent)
+    monkeypatch.setenv("FOVEATE_NVRTC", "/nowhere")
+    assert upgrade(old, "--dry-run") == 0
+    assert "foveate_merge_rows" in capsys.readouterr().out
+    assert upgrade(old) == 1
+    assert "foveate upgrade: FOVEATE_NVRTC names no usable NVRTC" in capsys.readouterr().err
+    assert snapshot(old.parent) == before
+
+
+def test_a_released_librarys_record_builds_it_again(tmp_path):
+    (tmp_path / "out/lib").mkdir(parents=True)
+    (tmp_path / "out/lib/libengine.so").write_text("stands for the old library")
+    record_file = Path(shutil.copy(RELEASED / "engine.json", tmp_path / "out"))
+    assert upgrade(record_file) == 0
+    assert coverage(record_file) == coverage(RELEASED / "engine.json")
+    q, k, v = inputs(8)
+    out = Library.built_in(tmp_path, "engine").attention(q, k, v)
+    assert torch.equal(out, foveate.attention(q, k, v, causal=True))
+
+
+def test_a_released_bundles_variants_come_back_exactly(tmp_path):
+    tables = stored.read(released_bundle("prefill", tmp_path)).manifest.tables
+    text = "forward dtype=bf16 head_dim=128 value_dim=128 causal=true window=false packed=false"
+    assert [(table.architectures, *table.variants()) for table in tables] == [(("sm_90a",), text)]
+
+
+def test_every_key_of_a_manifest_survives_being_stored():
+    wanted = read(FIXTURES / "manifest-1.toml")
+    held = contents.survey(wanted, jobs=1)
+    listing = json.loads(json.dumps(record.listing_of(wanted, held)))
+    assert contents.survey(from_listing("stored", listing), jobs=1) == held
+
+
+def test_format_1_without_its_record_tells_what_is_left_to_do(old, complaint):
+    Path(f"{old}.json").unlink()
+    told = complaint(old)
+    assert f"its record {old}.json is missing" in told
+    assert "`foveate record` writes a new manifest" in told
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "expected"),
+    [
+        ("}\n}", "", "not valid JSON"),
+        ('"foveate":', '"other":', "isn't a record that `foveate build` wrote"),
+        ('"format": 1', '"format": 2', "has format 2, but this release reads format 1"),
+        ('"files"', '"other"', "files: must give each built file's SHA-256"),
+        ('"merging.bundle": "', '"merging.bundle": "0', "doesn't have the checksum in"),
+        ('"merging"', '"../merging"', "isn't a C identifier"),
+        ('"sm_90a"', '"sm_20"', "sm_20"),
+        ('"sm_90a":', '"sm_80":', "variants: must have a list for each of sm_90a"),
+        ('"merge"', '"forward dtype=bf16"', "head_dim: missing"),
+        ('"merge"', '"merge colour=true"', "colour: unknown key"),
+        ('"merge"', '"backward dtype=fp8 head_dim=64"', "this release has no kernels for"),
+    ],
+)
+def test_a_bad_record_is_refused(old, complaint, before, after, expected):
+    record_file = Path(f"{old}.json")
+    record_file.write_text(record_file.read_text().replace(before, after))
+    told = complaint(old)
+    assert expected in told
+    assert str(record_file) in told
+
+
+@pytest.mark.parametrize(
+    ("spoil", "expected"),
+    [
+        (lambda data: data[:200], "is damaged or cut short"),
+        (lambda data: data.replace(b"sm_90a", b"sm_80"), "is damaged or cut short"),
+        (lambda data: data.replace(b"bundle 2", b"bundle 3"), "has format 3, but this release"),
+        (lambda data: data[1:], "is neither a bundle nor a record"),
+    ],
+    ids=["cut", "manifest", "later", "signature"],
+)
+def test_a_bad_bundle_is_refused(tmp_path, complaint, spoil, expected):
+    path = tmp_path / "mine.bundle"
+    path.write_bytes(spoil((FIXTURES / "kernels-2.bundle").read_bytes()))
+    assert f"{path} {expected}" in complaint(path)
+
+
+def test_a_path_that_cant_be_read_is_named(tmp_path, complaint):
+    assert "gone.bundle: No such file" in complaint(tmp_path / "gone.bundle")
+    assert f"{tmp_path}: Is a directory" in complaint(tmp_path)
