@@ -5,6 +5,7 @@
 
 #include "core/error.hpp"
 #include "kernels/common/params.hpp"
+#include "schedule/equal_shares.hpp"
 
 namespace foveate::gpu {
 namespace {
@@ -25,8 +26,8 @@ schedule::Tiling tiling_for(const Problem& problem, const DeviceInfo& device,
           .side = shape.side,
           .rows = shape.rows,
           .columns = shape.columns,
-          .heads = queries ? problem.heads / pack : problem.kv_heads,
-          .sharing_heads = queries ? problem.group_size() / pack : 1,
+          .heads = queries ? problem.heads / pack / shape.siblings : problem.kv_heads,
+          .sharing_heads = queries ? problem.group_size() / pack / shape.siblings : 1,
           .cached_columns = static_cast<int>(budget / column_bytes),
           .pack = pack};
 }
@@ -63,6 +64,7 @@ Policy policy_for(const Problem& problem, i64 items, int multiprocessors) {
 
 const char* name_of(Policy policy) {
   if (policy == Policy::kSingleTile) return "single tile";
+  if (policy == Policy::kEqualShares) return "equal shares";
   return policy == Policy::kStaticPersistent ? "static persistent" : "dynamic persistent";
 }
 
@@ -79,6 +81,15 @@ int pack_of(const Problem& problem) {
   const bool packs =
       problem.dropped_steps == 0 && i64{problem.rows_q} * problem.group_size() <= kMaxRows;
   return packs ? problem.group_size() : 1;
+}
+
+bool suits_equal_shares(const Problem& problem, int rows, int columns) {
+  const bool free =
+      problem.schedule == FOVEATE_SCHEDULE_AUTO && problem.splits == 0 && !problem.batch_invariant;
+  const i64 queries = i64{problem.rows_q} * problem.group_size();
+  const i64 blocks = i64{problem.sequences} * (problem.rows_k / columns + 1);
+  return free && !problem.packed && !problem.lifetimes && queries > 0 && queries <= rows &&
+         blocks > 0 && blocks <= kMaxRows;
 }
 
 int checked_items(i64 count, i64 times) {
@@ -112,6 +123,18 @@ PlannedSchedule::PlannedSchedule(const Problem& problem, const DeviceInfo& devic
   }
 }
 
+PlannedSchedule PlannedSchedule::in_equal_shares(const Problem& problem, const DeviceInfo& device,
+                                                 const TileShape& shape) {
+  PlannedSchedule planned;
+  planned.tiling_ = tiling_for(problem, device, shape);
+  const int groups = std::max(device.multiprocessors / planned.tiling_.heads, 1);
+  const schedule::Sharing sharing{planned.tiling_, {}, groups};
+  planned.blocks_ = sharing.blocks();
+  planned.most_splits_ = std::clamp(ceil_div(problem.rows_k, shape.columns), 1, groups);
+  planned.most_slots_ = planned.most_splits_ > 1 ? sharing.slots() : 0;
+  return planned;
+}
+
 // The capacity only tightens bounds here: the device would never choose more parts.
 void PlannedSchedule::plan_splits(const Problem& problem, const DeviceInfo& device,
                                   i64 unsplit_items) {
@@ -137,9 +160,20 @@ void PlannedSchedule::plan_splits(const Problem& problem, const DeviceInfo& devi
   }
 }
 
+void PlannedSchedule::keep_order(int distance, int columns) {
+  // Only the heads that L2 serves together are interleaved.
+  tiling_.cached_columns =
+      static_cast<int>(std::min(i64{tiling_.cached_columns}, i64{distance} * columns));
+  in_order_ = true;
+}
+
 schedule::Schedule PlannedSchedule::bind(const rules::Batch& batch, void* workspace) const {
-  return {tiling_, batch, policy_, splitting_,
-          needs_table_ ? WorkspaceLayout::at<schedule::Table>(workspace, table_offset_) : nullptr};
+  return {tiling_,
+          batch,
+          policy_,
+          splitting_,
+          needs_table_ ? WorkspaceLayout::at<schedule::Table>(workspace, table_offset_) : nullptr,
+          in_order_};
 }
 
 std::string PlannedSchedule::summary() const {

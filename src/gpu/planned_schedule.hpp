@@ -31,6 +31,10 @@ class PlannedSchedule {
   PlannedSchedule(const Problem& problem, const DeviceInfo& device,
                   const schedule::TileShape& shape, WorkspaceLayout& workspace);
 
+  // For a gathering kernel whose problem suits_equal_shares().
+  static PlannedSchedule in_equal_shares(const Problem& problem, const DeviceInfo& device,
+                                         const schedule::TileShape& shape);
+
   // 0 when there is nothing to write.
   unsigned blocks() const { return blocks_; }
   bool needs_table() const { return needs_table_; }
@@ -38,24 +42,35 @@ class PlannedSchedule {
   int most_splits() const { return most_splits_; }
   // The most partial results that a run can make.
   int most_slots() const { return most_slots_; }
+  bool draws_tickets() const { return policy_ == schedule::Policy::kDynamicPersistent; }
+  // For a dense batch whose blocks draw tickets for several tiles a head, each streaming `columns`.
+  // Items then start in order, and each head's before those of the head `distance` further on.
+  void keep_order(int distance, int columns);
   schedule::Schedule bind(const rules::Batch& batch, void* workspace) const;
   std::string summary() const;
 
  private:
+  PlannedSchedule() = default;
+
   void plan_splits(const Problem& problem, const DeviceInfo& device, i64 unsplit_items);
 
-  schedule::Tiling tiling_;
+  schedule::Tiling tiling_{};
   schedule::Splitting splitting_;
   int most_splits_ = 1;
   int most_slots_ = 0;
-  schedule::Policy policy_;
-  unsigned blocks_;
-  bool needs_table_;
+  schedule::Policy policy_ = schedule::Policy::kEqualShares;
+  unsigned blocks_ = 0;
+  bool needs_table_ = false;
+  bool in_order_ = false;
   std::size_t table_offset_ = 0;
 };
 
 // How many query heads share the rows of a gathering kernel's tiles.
 int pack_of(const Problem& problem);
+
+// Whether a decoding step may take schedule::EqualShares, with tiles of `rows` and blocks of at
+// least `columns`.
+bool suits_equal_shares(const Problem& problem, int rows, int columns);
 
 // `count` work items, or an error if a GPU can't number them.
 int checked_items(i64 count, i64 times);

@@ -9,6 +9,7 @@ enum class Policy : int {
   kSingleTile,         // one item a block; the hardware balances
   kStaticPersistent,   // block b takes items b, b + blocks, ...
   kDynamicPersistent,  // a block draws a ticket when it is about to run dry
+  kEqualShares,        // the kernel runs EqualShares in place of a Scheduler
 };
 
 struct Schedule {
@@ -19,6 +20,9 @@ struct Schedule {
   // In the workspace, and filled by prepare(). Null if there is nothing to keep there: the policy
   // draws no tickets, and the batch isn't listed or each block lists it in a SmallTable.
   Table* table;
+  // A block draws a ticket for its first item too, so every item before a running one is running
+  // or done, however few of the blocks fit on the GPU.
+  bool in_order = false;
 
   // Whether items come from a table, rather than from the shapes alone.
   FOVEATE_SHARED constexpr bool listed() const { return batch.ragged() || splitting.forced != 1; }
@@ -38,13 +42,13 @@ class Scheduler {
   FOVEATE_SHARED Scheduler(const Schedule& schedule, Table* table, u32 block, u32 blocks, Team team)
       : schedule_(schedule), table_(table), index_(block), blocks_(blocks), team_(team) {}
 
-  // The first call gives the item that has the block's own number.
+  // The first call gives the item that has the block's own number, unless the schedule is in order.
   FOVEATE_SHARED WorkItem next() {
     // The single-tile policy is the static one with a block for every item.
-    if (started_ && schedule_.policy == Policy::kDynamicPersistent) {
+    if ((started_ || schedule_.in_order) && schedule_.policy == Policy::kDynamicPersistent) {
       index_ = team_.either(team_.rank() == 0 ? fetch_add(&table_->tickets_drawn, 1U) : 0U);
     }
-    if (started_) index_ += blocks_;
+    if (started_ && !schedule_.in_order) index_ += blocks_;
     started_ = true;
     return schedule_.listed() ? locate_in_table() : locate_among_equals();
   }

@@ -34,6 +34,8 @@ struct TileShape {
   int columns;
   // Only a kernel that gathers its rows can pack heads, cut keys, and list a small batch itself.
   bool gathers = false;
+  int siblings = 1;  // an item's head stands for this many query heads, each with `rows`
+  int grain = 0;     // if not 0, the first tile may start a multiple of this before the sequence
 };
 
 struct Tiling {
@@ -47,14 +49,22 @@ struct Tiling {
   // Each of `heads` stands for this many query heads, whose rows are interleaved: row r is token
   // r / pack of member r % pack. That fills a tile when there are few queries.
   int pack = 1;
+  int grain = 0;
 
   FOVEATE_SHARED constexpr Tiling with(TileShape shape) const {
-    return {band,  shape.side,    shape.rows,     shape.columns,
-            heads, sharing_heads, cached_columns, shape.gathers ? pack : 1};
+    return {band,       shape.side,    shape.rows,     shape.columns,
+            heads,      sharing_heads, cached_columns, shape.gathers ? pack : 1,
+            shape.grain};
   }
 
   FOVEATE_SHARED constexpr int tiles(const rules::Sequence& sequence) const {
     return ceil_div(sequence.extent(side).span * pack, rows);
+  }
+
+  // Where later queries see more, the tile that isn't full had better be the first.
+  FOVEATE_SHARED constexpr int idle_rows(const rules::Sequence& sequence) const {
+    if (grain == 0 || band.right >= band.left) return 0;
+    return tiles(sequence) * rows - round_up(sequence.q.span, grain);
   }
 
   // The columns that these tokens see, from the start of the first one's block.
@@ -80,8 +90,9 @@ struct Tiling {
 
   FOVEATE_SHARED constexpr WorkItem item(const rules::Sequence& sequence, int head, int tile,
                                          Range within = {0, kMaxRows}) const {
-    const int row = tile * rows;
-    const Range range = seen(sequence, {row / pack, ceil_div(row + rows, pack)}).meet(within);
+    const int row = tile * rows - idle_rows(sequence);
+    const Range range =
+        seen(sequence, {greater(row, 0) / pack, ceil_div(row + rows, pack)}).meet(within);
     if (range.empty()) return {sequence, head, row, {0, 0}, 1, 0, 1, 0};
     return {sequence, head, row, range, ceil_div(range.size(), columns), 0, 1, 0};
   }

@@ -18,11 +18,13 @@ from test_long_keys import *
 from test_masks import *
 from test_merge import *
 from test_portable import *
+from test_relay import *
 from test_repeatability import *
+from test_rising_scores import *
 from test_rules import *
 from test_sanitizer import *
 from test_schedules import *
 from test_sizes import *
 from test_splits import *
-from test_tall_tiles import *
+from test_tiles import *
 from test_values import *

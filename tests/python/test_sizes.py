@@ -124,8 +124,13 @@ def with_scratch_bytes(call):
         dense(2, 4096, 4096, heads=8, dim=128),
         dense(2, 4096, 4096, heads=8, dim=128, causal=True),
         packed((4096, *[3] * 2000), (4096, *[5] * 2000), heads=8, dim=128, causal=True),
+        dense(1, 2048, 2048, heads=32, kv_heads=4, dim=96),
+        dense(1, 2048, 2048, heads=32, kv_heads=8, dim=80),
+        dense(1, 2048, 2048, heads=32, kv_heads=8, dim=32),
+        dense(1, 4096, 512, heads=64, kv_heads=1, dim=24),
+        dense(8, 17, 1024, heads=256, kv_heads=1, dim=64),
     ],
-    ids=["full", "causal", "packed"],
+    ids=["full", "causal", "packed", "dim-96", "dim-80", "dim-32", "dim-24", "few-queries"],
 )
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_memory_beyond_the_results(gpu, case, deterministic):

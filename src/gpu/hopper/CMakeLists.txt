@@ -4,6 +4,7 @@ target_sources(foveate_host PRIVATE
   decode.cpp
   forward.cpp
   operands.cpp
+  query_passes.cpp
   specs.cpp
   squares.cpp
   tiles.cpp

@@ -5,6 +5,7 @@
 
 #include "core/error.hpp"
 #include "gpu/hopper/plans.hpp"
+#include "gpu/hopper/query_passes.hpp"
 #include "gpu/hopper/squares.hpp"
 #include "gpu/hopper/tiles.hpp"
 #include "gpu/mask_summarizer.hpp"
@@ -29,45 +30,6 @@ struct Stage {
         schedule(problem, device, {side, chosen.rows(), chosen.shape.columns}, workspace) {}
 };
 
-// The workspace and the two small kernels around a key-gradient kernel that makes dQ too.
-struct QueryPasses {
-  gpu::PlannedSchedule schedule;
-  QuerySums layout;
-  std::size_t offset;
-  gpu::Kernel before;
-  gpu::Kernel after;
-
-  QueryPasses(const Problem& problem, const gpu::DeviceInfo& device, WorkspaceLayout& workspace)
-      : schedule(with_single_tiles(problem), device, QueryPassConfig::kTile, workspace),
-        layout{nullptr, problem.heads,
-               ceil_div(problem.rows_q, QuerySums::kSlabRows) +
-                   (problem.packed ? problem.sequences : 0),
-               problem.packed ? 1 : 0},
-        offset(workspace.reserve(
-            sizeof(float) * QuerySums::kSlabFloats * QuerySums::panels(problem.head_dim) *
-            gpu::checked_items(i64{layout.slabs_a_head} * problem.batch_entries(),
-                               problem.heads))) {}
-
-  void request(const Variant& variant, std::vector<gpu::KernelRequest>& requests) {
-    for (gpu::Kernel* kernel : {&before, &after}) {
-      const QueryPassConfig config{variant.element, variant.head_dim, variant.value_dim,
-                                   kernel == &after};
-      requests.push_back({spec_of(config), QueryPassConfig::kThreads, 0, kernel});
-    }
-  }
-
-  QuerySums sums(void* workspace) const {
-    QuerySums bound = layout;
-    bound.data = WorkspaceLayout::at<float>(workspace, offset);
-    return bound;
-  }
-
-  static Problem with_single_tiles(Problem problem) {
-    problem.schedule = FOVEATE_SCHEDULE_SINGLE_TILE;
-    return problem;
-  }
-};
-
 class BackwardPlan final : public Plan {
  public:
   BackwardPlan(const Problem& problem, const gpu::DeviceInfo& device)
@@ -76,7 +38,8 @@ class BackwardPlan final : public Plan {
         statistics_(problem, workspace_) {
     std::vector requests{request_for(keys_.config, keys_.kernel)};
     if (keys_.config.fused) {
-      passes_.emplace(problem, device, workspace_).request(keys_.config.variant, requests);
+      passes_.emplace(problem, device, keys_.config, keys_.schedule, workspace_)
+          .request(keys_.config.variant, requests);
     } else {
       queries_.emplace(problem, device, query_gradient_config(problem), Side::kQuery, workspace_);
       requests.push_back(request_for(queries_->config, queries_->kernel));
@@ -97,7 +60,9 @@ class BackwardPlan final : public Plan {
   std::size_t workspace_bytes() const override { return workspace_.bytes(); }
 
   std::string summary() const override {
-    if (passes_) return concat("hopper backward: fused (", keys_.schedule.summary(), ")");
+    if (passes_)
+      return concat("hopper backward: fused (", keys_.schedule.summary(),
+                    passes_->relays() ? ", relayed)" : ")");
     return concat("hopper backward: dq (", query_schedule().summary(), "), then dk and dv (",
                   keys_.schedule.summary(), ")");
   }
@@ -118,11 +83,10 @@ class BackwardPlan final : public Plan {
         bind_keys(operands, keys_.schedule.bind(batch, buffers.workspace), mask, rows);
     launches.prepare(prepare_, {by_queries, keys.common.schedule});
     if (passes_) {
-      const QueryPassParams pass{by_queries, rows, keys.query_sums, operands.direct<u16>(kDq),
-                                 problem_.scores.scale};
-      launches.add(passes_->before, passes_->schedule.blocks(), &pass);
+      const QueryPassParams pass{by_queries, keys.ends};
+      passes_->launch_before(pass, launches);
       launches.add(keys_.kernel, keys_.schedule.blocks(), &keys);
-      launches.add(passes_->after, passes_->schedule.blocks(), &pass);
+      passes_->launch_after(pass, launches);
     } else if (queries_) {
       const QueryGradientParams queries =
           bind_queries(queries_->config, operands, by_queries, mask, rows);
@@ -146,7 +110,7 @@ class BackwardPlan final : public Plan {
  private:
   const gpu::PlannedSchedule& query_schedule() const {
     // NOLINTNEXTLINE(bugprone-unchecked-optional-access): the constructor sets one of the two
-    return passes_ ? passes_->schedule : queries_.value().schedule;
+    return passes_ ? passes_->schedule() : queries_.value().schedule;
   }
 
   RowOperands bind_rows(const Operands& operands) const {
@@ -178,8 +142,7 @@ class BackwardPlan final : public Plan {
             .dout = operands.map(kDout, queries),
             .dk = operands.direct<u16>(kDk),
             .dv = operands.direct<u16>(kDv),
-            .statistics = rows.statistics,
-            .query_sums = passes_ ? passes_->sums(operands.buffers.workspace) : QuerySums{}};
+            .ends = passes_ ? passes_->bind(operands, rows) : QueryEnds{rows, {}, {}, 0, {}}};
   }
 
   Problem problem_;

@@ -20,9 +20,7 @@ class ForwardPlan final : public Plan {
   ForwardPlan(const Problem& problem, const gpu::DeviceInfo& device)
       : problem_(problem),
         config_(forward_config(problem, device.multiprocessors)),
-        schedule_(problem, device,
-                  {Side::kQuery, config_.rows(), config_.shape.columns, config_.gathered},
-                  workspace_) {
+        schedule_(problem, device, config_.tile(), workspace_) {
     std::vector requests{request_for(config_, kernel_)};
     if (problem.has(kKNew) || needs_audit()) {
       requests.push_back(append_.emplace(problem, device, workspace_).request(kTarget));
@@ -88,7 +86,7 @@ class ForwardPlan final : public Plan {
     params.results = operands.results();
     params.value_scale = operands.plane(kVScale);
     if (merge_) params.partials = merge_->partials(buffers.workspace);
-    if (config_.stage_output) params.out = operands.map(kOut, kWarpRows);
+    if (config_.stage_output) params.out = operands.map(kOut, kGroupRows);
     if (config_.gathered) {
       params.gathered = operands.gathered(appended.q_layout, appended.q);
     } else {

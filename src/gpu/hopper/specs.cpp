@@ -29,12 +29,13 @@ gpu::KernelSpec spec(const std::string& kernel, const std::string& config,
 }  // namespace
 
 gpu::KernelSpec spec_of(const ForwardConfig& config) {
-  const auto& [variant, shape, stage_output, gathered, values_in_keys, halved, fp8_stages, serial] =
-      config;
+  const auto& [variant, shape, stage_output, gathered, values_in_keys, halved, fp8_stages, lazy,
+               siblings] = config;
   return spec("forward",
               "ForwardConfig" + braced(variant, spell(shape), stage_output, gathered,
-                                       values_in_keys, halved, fp8_stages, serial),
-              include(gathered ? "forward_gathered.cuh" : "forward_boxed.cuh"));
+                                       values_in_keys, halved, fp8_stages, lazy, siblings),
+              include(gathered ? "forward_gathered.cuh" : "forward_boxed.cuh") +
+                  include(lazy ? "forward_lazy.cuh" : "forward_eager.cuh"));
 }
 
 gpu::KernelSpec spec_of(const DecodeConfig& config) {

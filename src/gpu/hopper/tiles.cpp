@@ -4,7 +4,9 @@
 #include <initializer_list>
 #include <optional>
 
+#include "gpu/fusing.hpp"
 #include "gpu/hopper/operands.hpp"
+#include "gpu/hopper/query_passes.hpp"
 #include "gpu/planned_schedule.hpp"
 #include "gpu/variant.hpp"
 
@@ -97,38 +99,44 @@ bool gathers(const Problem& problem, int multiprocessors) {
          (long_keys && (decodes || !fills_the_gpu));
 }
 
-// Three serial groups keep the tensor cores busier than two that each overlap their own steps, but
-// each tile costs more to start and there are fewer of them to fill the GPU. FP8 gains the most.
-bool runs_serially(const Problem& problem, const Variant& variant, int multiprocessors) {
-  if (widest(variant) <= kPanelColumns || widest(variant) > 128 || !variant.plain()) return false;
-  if (problem.batch_invariant) return true;
-  // The keys' own count may be a capacity.
+// The groups and the block of the lazy loop. The block's width decides the bits, so with
+// batch_invariant it depends on the variant alone; and never on the keys' count, which may be a
+// capacity.
+void shape_lazily(const Problem& problem, ForwardConfig& config) {
+  const Variant& variant = config.variant;
+  Shape& shape = config.shape;
+  shape.groups = groups_for(problem, variant, Side::kQuery, 1.25);
+  if (variant.fp8) {
+    // Its products are short, so dim 128 is worth the narrower block that a third group needs.
+    if (variant.head_dim == 128) shape.groups = 3;
+    shape.columns = variant.head_dim == kPanelColumns ? 128 : 96;
+    return;
+  }
+  // With the widest values, 80 keys would fit, but a third buffer of 64 is worth more.
+  shape.columns = padded(variant.value_dim) > 192 ? 64 : 128;
   const int rows = typical_sequence(problem).length(Side::kQuery);
   const int keys =
       rules::Visibility{problem.band, rows, rows}.partners(Side::kQuery, rows / 2).size();
-  const i64 tiles = i64{problem.sequences} * problem.heads * ceil_div(rows, 3 * kGroupRows);
-  return keys >= (variant.fp8 ? 512 : 2048) && tiles > i64{2} * multiprocessors;
+  const bool uneven = problem.ragged() || !problem.band.hides_nothing();
+  if (uneven && keys < 256 && !problem.batch_invariant && widest(variant) > kPanelColumns) {
+    // Most of such a batch is edges, where small tiles waste the least.
+    shape.columns = 64;
+    config.siblings = problem.group_size() % shape.groups == 0;
+  }
 }
 
-ForwardConfig boxed_config(const Problem& problem, int multiprocessors) {
+ForwardConfig boxed_config(const Problem& problem) {
   const Variant variant = variant_of(problem, Access::kStaged);
-  // The block's width decides the bits, and depends on the variant alone. An FP8 product is 32 keys
-  // deep, and its weights take half the registers.
-  const int sums = padded(variant.value_dim) / 2;
-  int columns =
-      variant.fp8 ? columns_for(variant, sums, 10) / 32 * 32 : columns_for(variant, sums, 12);
-  // A softcap and ALiBi need few registers here.
-  if (sums <= 64 && !variant.dropout && variant.bias == Access::kNone && !variant.skips())
-    columns = 128;
-  const bool serial = runs_serially(problem, variant, multiprocessors);
-  const int groups = serial ? 3 : groups_for(problem, variant, Side::kQuery, 1.13);
-  ForwardConfig config{.variant = variant,
-                       .shape = {groups, columns, 1, 2, 2},
-                       .fp8_stages = variant.fp8 ? 2 : 0,
-                       .serial = serial};
+  ForwardConfig config{
+      .variant = variant,
+      .shape = {2, columns_for(variant, padded(variant.value_dim) / 2, 12), 1, 2, 2},
+      .fp8_stages = variant.fp8 ? 2 : 0,
+      .lazy = !variant.dropout && variant.bias == Access::kNone && !variant.skips()};
+  if (config.lazy) shape_lazily(problem, config);
   narrow_to_fit(config);
-  config.stage_output = true;
-  config.stage_output = fits(config);
+  // With FP8, the spare warps are busy turning V.
+  config.stage_output = !variant.fp8;
+  config.stage_output = config.stage_output && fits(config);
   Shape& shape = config.shape;
   raise_if_room(config, {&shape.tile_stages, &shape.head_stages,
                          variant.fp8 ? &config.fp8_stages : &shape.value_stages});
@@ -167,14 +175,11 @@ ForwardConfig gathered_config(const Problem& problem) {
   return config;
 }
 
-// Fusing costs two passes over an fp32 dQ, which a query must see enough keys to repay.
 std::optional<KeyGradientConfig> fused_config(const Problem& problem, const Variant& variant) {
   // The two kernels each do the work of the softmax and the rules, which weighs more at small dims.
   const int fewest_keys = widest(variant) <= kPanelColumns ? 384 : variant.plain() ? 768 : 512;
-  const rules::Visibility typical = typical_sequence(problem);
-  const int keys = typical.partners(Side::kQuery, typical.length(Side::kQuery) / 2).size();
   const bool narrow = variant.head_dim <= kPanelColumns;
-  if (problem.deterministic || keys < fewest_keys || widest(variant) > 128 ||
+  if (!gpu::repays_fusing(problem, fewest_keys, sum_floats(problem)) || widest(variant) > 128 ||
       reads_directly(variant) ||
       (narrow && (widest(variant) > kPanelColumns || !variant.plain()))) {
     return std::nullopt;
@@ -191,22 +196,20 @@ std::optional<DecodeConfig> decode_config(const Problem& problem, int multiproce
   const Variant variant = variant_of(problem, Access::kDirect);
   const i64 rows = i64{problem.rows_q} * problem.group_size();
   const DecodeConfig config{variant, rows > DecodeConfig::kMostRows / 2 ? 2 : 1};
-  const bool free =
-      problem.schedule == FOVEATE_SCHEDULE_AUTO && problem.splits == 0 && !problem.batch_invariant;
-  const bool simple = !problem.packed && problem.band.chunk == 0 && problem.has(Operand::kV) &&
+  const bool simple = problem.band.chunk == 0 && problem.has(Operand::kV) &&
                       !problem.has(Operand::kWeights) && !reads_directly(variant) &&
-                      !variant.dropout && variant.lifetimes == Access::kNone;
-  const i64 blocks = i64{problem.sequences} * (problem.rows_k / config.columns() + 1);
-  const bool sized = rows > 0 && rows <= DecodeConfig::kMostRows && blocks > 0 &&
-                     blocks <= kMaxRows && widest(variant) <= DecodeConfig::kMostDim &&
-                     variant.head_dim % 32 == 0 && variant.value_dim % 32 == 0;
-  if (free && simple && sized && gathers(problem, multiprocessors)) return config;
+                      !variant.dropout;
+  const bool sized = widest(variant) <= DecodeConfig::kMostDim && variant.head_dim % 32 == 0 &&
+                     variant.value_dim % 32 == 0;
+  if (simple && sized && gathers(problem, multiprocessors) &&
+      gpu::suits_equal_shares(problem, DecodeConfig::kMostRows, config.columns())) {
+    return config;
+  }
   return std::nullopt;
 }
 
 ForwardConfig forward_config(const Problem& problem, int multiprocessors) {
-  return gathers(problem, multiprocessors) ? gathered_config(problem)
-                                           : boxed_config(problem, multiprocessors);
+  return gathers(problem, multiprocessors) ? gathered_config(problem) : boxed_config(problem);
 }
 
 QueryGradientConfig query_gradient_config(const Problem& problem) {

@@ -87,6 +87,18 @@ class Logits {
     return ptx::any_lane(!seen_[0].covers(columns) || !seen_[1].covers(columns));
   }
 
+  // Whether apply_to_whole() can stand in for apply(), where there is no mask and no bias.
+  template <int kColumns>
+  FOVEATE_DEVICE bool is_whole(int column) const {
+    return !cuts<kColumns>(column) && !(kFoldsLate && ptx::any_lane(!folds()));
+  }
+
+  template <int kColumns>
+  FOVEATE_DEVICE void apply_to_whole(Fragment<kColumns>& dots, int column) const {
+    scale_and_cap(dots, [](Cell, float) {});
+    if constexpr (kVariant.alibi) add_alibi(dots, column);
+  }
+
   // Turns the dot products of `block` into logits in units(), with -inf for hidden cells. The block
   // has a `column`, and gives whatever is staged. With a softcap, `on_cap(cell, slope)` is told the
   // cap's derivative.

@@ -21,8 +21,9 @@ struct Row {
     const int row = item.row + row_in_tile;
     token = row / pack;
     position = {item.sequence.batch_of(side), item.head * pack + row % pack, extent.start + token};
-    used = token < extent.length;
-    owned = token < extent.span;
+    // A first tile may start before the sequence.
+    used = static_cast<u32>(token) < static_cast<u32>(extent.length);
+    owned = static_cast<u32>(token) < static_cast<u32>(extent.span);
     faulty = item.sequence.faulty != 0;
   }
 };
@@ -96,15 +97,21 @@ FOVEATE_DEVICE void store_rows(const Strided<u16>& tensor, const Both<Row>& rows
                                int first_column = 0) {
   FOVEATE_UNROLL
   for (int half = 0; half < 2; ++half) {
-    u16* row = tensor.at(rows[half].position) + first_column;
+    // The exchanges come before the branch, so that they overlap.
+    ptx::Words parts[greater(ceil_div(kDim, 32), 1)];
     FOVEATE_UNROLL
     for (int base = 0; base < kDim; base += 32) {
-      ptx::Words x;
+      ptx::Words& x = parts[base / 32];
       FOVEATE_UNROLL
       for (int i = 0; i < 4; ++i) x.word[i] = finish[half].word<kElement>(from, half, base / 8 + i);
       transpose_in_quad(x);
+    }
+    if (!rows[half].owned) continue;
+    u16* row = tensor.at(rows[half].position) + first_column;
+    FOVEATE_UNROLL
+    for (int base = 0; base < kDim; base += 32) {
+      const ptx::Words& x = parts[base / 32];
       const int column = base + 4 * thread_column();
-      if (!rows[half].owned) continue;
       if (base + 32 <= kDim || column + 8 <= kDim) {
         ptx::store_global(row + column, x);
       } else if (column < kDim) {

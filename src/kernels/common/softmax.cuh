@@ -39,16 +39,7 @@ class Softmax {
     logits.each([&](float& x, Cell cell) { top[cell.half()] = fmaxf(top[cell.half()], x); });
     Anchor anchor[2];
     FOVEATE_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      top[half] = quad_max(top[half]);
-      anchor[half] = anchor_at(top[half], units);
-      // The rounding of the shift is common to a row and cancels, provided that the old shift is
-      // rounded here just as it was when it met its logits.
-      const float old_shift = ptx::rounded_product(top_[half], anchor[half].factor);
-      shrink_[half] = ptx::exp2(old_shift - anchor[half].shift);
-      sum_[half] = ptx::rounded_product(sum_[half], shrink_[half]);  // alike in every kernel
-      top_[half] = top[half];
-    }
+    for (int half = 0; half < 2; ++half) anchor[half] = move_top(half, quad_max(top[half]), units);
     logits.each([&](float& x, Cell cell) { x = anchor[cell.half()].exponent(x); });
     midway();
     logits.each([&](float& x, Cell cell) {
@@ -74,13 +65,13 @@ class Softmax {
     return {mass, mass.sum * ptx::reciprocal(sum + rounding)};
   }
 
- private:
+ protected:
   struct Anchor {
     float factor;
     float shift;
-    float lift;
+    float offset;  // the lift, less the shift
 
-    FOVEATE_DEVICE float exponent(float x) const { return fmaf(x, factor, -(shift - lift)); }
+    FOVEATE_DEVICE float exponent(float x) const { return fmaf(x, factor, offset); }
   };
 
   // Past 2^26 the rounding of the shift could overflow the weights, and lifted ones sooner. Logits
@@ -92,7 +83,19 @@ class Softmax {
     const float coarse = ptx::power_of_two_below(units.natural);
     const float coarse_shift = fmaxf(top * coarse, rules::kLowestFloat32);
     const bool huge = fabsf(shift) > (units.lift == 0 ? 0x1p26F : 0x1p20F);
-    return {huge ? coarse : units.base2, huge ? coarse_shift : shift, huge ? 0 : units.lift};
+    const float chosen = huge ? coarse_shift : shift;
+    return {huge ? coarse : units.base2, chosen, -(chosen - (huge ? 0 : units.lift))};
+  }
+
+  FOVEATE_DEVICE Anchor move_top(int half, float top, Units units) {
+    const Anchor anchor = anchor_at(top, units);
+    // The rounding of the shift is common to a row and cancels, provided that the old shift is
+    // rounded here just as it was when it met its logits.
+    const float old_shift = ptx::rounded_product(top_[half], anchor.factor);
+    shrink_[half] = ptx::exp2(old_shift - anchor.shift);
+    sum_[half] = ptx::rounded_product(sum_[half], shrink_[half]);  // alike in every kernel
+    top_[half] = top;
+    return anchor;
   }
 
   float top_[2];

@@ -10,16 +10,23 @@ struct RowTerms {
   Shift shifts[2];
   float deltas[2];
 
+  FOVEATE_DEVICE void read_deltas() const {}  // they are in registers already
   FOVEATE_DEVICE bool large() const { return shifts[0].large() || shifts[1].large(); }
   FOVEATE_DEVICE Shift shift(Cell cell) const { return shifts[cell.half()]; }
   FOVEATE_DEVICE float delta(Cell cell) const { return deltas[cell.half()]; }
 };
 
-// The same when they are the columns.
-template <int kColumns>
+// The same when they are the columns. A thread reads kRun of its own, 2 or 4, with one instruction.
+template <int kColumns, int kRun = 2>
 struct alignas(16) ColumnTerms {
   float shifts[kColumns];
   float deltas[kColumns];
+
+  // Where a column's terms lie. With runs of 2, they are in order.
+  FOVEATE_DEVICE static int place(int column) {
+    if (kRun == 2) return column;
+    return column / 16 * 16 + column / 2 % 4 * 4 + column / 8 % 2 * 2 + column % 2;
+  }
 
   // The warp's lanes look at all the columns between them.
   FOVEATE_DEVICE bool large() const {
@@ -34,11 +41,14 @@ struct alignas(16) ColumnTerms {
   FOVEATE_DEVICE float delta(Cell cell) const { return of_column(deltas, cell); }
 
  private:
-  // Reads a thread's two neighbouring columns with one instruction.
+  struct alignas(4 * kRun) Run {
+    float of[kRun];
+  };
+
   FOVEATE_DEVICE static float of_column(const float* values, Cell cell) {
-    const ptx::Pair pair =
-        reinterpret_cast<const ptx::Pair*>(values + thread_column())[cell.column() / 2];
-    return cell.index % 2 == 0 ? pair.low : pair.high;
+    const Run run =
+        reinterpret_cast<const Run*>(values)[cell.ordinal() / kRun * 4 + ptx::lane() % 4];
+    return run.of[cell.ordinal() % kRun];
   }
 };
 

@@ -70,11 +70,20 @@ class Blocks {
     }
   }
 
-  FOVEATE_DEVICE static void serve(WorkQueue& queue, const CommonParams& params) {
+  // `admit(item)` comes last before an item is posted.
+  template <schedule::TileShape kTile = schedule::TileShape{kSide, kRows, kColumns}, class Admit>
+  FOVEATE_DEVICE static void serve(WorkQueue& queue, const CommonParams& params, Admit admit) {
     const schedule::Schedule& schedule = params.schedule;
-    queue.serve(schedule::Scheduler<kernels::WarpTeam, schedule::TileShape{kSide, kRows, kColumns}>(
-                    schedule, schedule.table, blockIdx.x, gridDim.x, {}),
-                [&](schedule::WorkItem& item) { count(params, item); });
+    queue.serve(schedule::Scheduler<kernels::WarpTeam, kTile>(schedule, schedule.table, blockIdx.x,
+                                                              gridDim.x, {}),
+                [&](schedule::WorkItem& item) {
+                  count(params, item);
+                  admit(item);
+                });
+  }
+
+  FOVEATE_DEVICE static void serve(WorkQueue& queue, const CommonParams& params) {
+    serve(queue, params, [](schedule::WorkItem&) {});
   }
 
   // The loader's walk over an item's blocks.

@@ -83,8 +83,9 @@ struct ForwardConfig {
   bool values_in_keys = false;  // then there are no value stages
   bool halved = false;          // two groups take the same rows, and half of the value columns each
   int fp8_stages = 0;  // buffers for blocks of K, and of V, that are yet to be widened or turned
-  // A group's steps don't overlap, which leaves registers for a third group to overlap them with.
-  bool serial = false;
+  bool lazy = false;   // a row's maximum is found only when its weights outgrow the old one
+  // The groups take the same tokens of neighbouring query heads, which share their keys.
+  bool siblings = false;
 
   // Q is e4m3 too, and so are the products' operands. Only V then has FP8 stages.
   FOVEATE_SHARED constexpr bool fp8_products() const { return variant.fp8 && !gathered; }
@@ -92,9 +93,14 @@ struct ForwardConfig {
   FOVEATE_SHARED constexpr int q_tile_dim() const {
     return variant.head_dim / (fp8_products() ? 2 : 1);
   }
-  // Serial groups finish a tile at different times, so each has a buffer of Q to itself.
-  FOVEATE_SHARED constexpr int q_parts() const { return serial ? shape.groups : 1; }
+  // Lazy groups finish a tile at different times, so each has a buffer of Q to itself.
+  FOVEATE_SHARED constexpr int q_parts() const { return lazy ? shape.groups : 1; }
   FOVEATE_SHARED constexpr int rows() const { return (halved ? 1 : shape.groups) * kGroupRows; }
+  FOVEATE_SHARED constexpr schedule::TileShape tile() const {
+    return {
+        Side::kQuery, siblings ? kGroupRows : rows(), shape.columns,
+        gathered,     siblings ? shape.groups : 1,    lazy && shape.groups == 3 ? kGroupRows : 0};
+  }
   FOVEATE_SHARED constexpr Warps warps() const {
     return {shape.groups, variant.fp8 && gathered ? 2 : 1, gathered || variant.skips()};
   }
@@ -168,14 +174,12 @@ struct KeyGradientConfig {
   bool fused = false;
 
   FOVEATE_SHARED constexpr int rows() const { return (paired ? 1 : shape.groups) * kGroupRows; }
-  FOVEATE_SHARED constexpr Warps warps() const {
-    return {shape.groups, 1, variant.mask != Access::kNone};
-  }
+  FOVEATE_SHARED constexpr Warps warps() const { return {shape.groups}; }
   FOVEATE_SHARED constexpr int shared_bytes() const {
     const int held = key_stages() * tile_bytes(rows(), variant.head_dim) +
                      shape.tile_stages * tile_bytes(rows(), variant.value_dim);
     const int pool = 2 * tile_bytes(rows(), shape.columns) + rows() * kPanelColumns * 4;
-    const int statistics = round_up(shape.head_stages * shape.columns * 8, 1024);
+    const int statistics = round_up((paired ? 4 : shape.head_stages) * shape.columns * 8, 1024);
     const int handover = paired ? kHandoverStages * kGroupRows * shape.columns * 2 : 0;
     return held + shape.stream_bytes(variant.head_dim, variant.value_dim) + (fused ? pool : 0) +
            shape.rule_bytes(variant, Side::kKey, rows()) + statistics + handover + kControlBytes;

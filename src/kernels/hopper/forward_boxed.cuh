@@ -7,7 +7,12 @@ namespace foveate::hopper {
 
 struct Producers {
   FOVEATE_DEVICE static void schedule(Shared& shared, const ForwardParams& params) {
-    KeyBlocks::serve(shared.work, params.common);
+    u32 count = 0;
+    KeyBlocks::serve<kConfig.tile()>(
+        shared.work, params.common, [&](const schedule::WorkItem& item) {
+          if constexpr (kConfig.lazy)
+            find_reaches(shared.reaches[count++ % WorkQueue::kDepth], params, item);
+        });
   }
 
   template <class Memory>
@@ -16,10 +21,14 @@ struct Producers {
       load(shared, params);
     } else if constexpr (kFp8Products) {
       transpose(shared.values, shared.work, warp % kTransposingWarps);
+    } else if constexpr (kConfig.stage_output) {
+      if (warp == kStoringWarp) store(shared, params);
     }
   }
 
  private:
+  static constexpr int kStoringWarp = 2;
+
   template <class Values>
   FOVEATE_DEVICE static void transpose(Values& values, WorkQueue& queue, int warp) {
     u32 step = 0;
@@ -39,11 +48,61 @@ struct Producers {
     }
   }
 
+  // A group's rows, or with `group` 0 the start of a whole tile's. The sequence has `count`.
+  FOVEATE_DEVICE static Window rows_of(const schedule::WorkItem& item, int group, int count) {
+    const int row = item.row + (kConfig.siblings ? 0 : group * kGroupRows);
+    const int head = kConfig.siblings ? item.head * kSiblings + group : item.head;
+    return {{item.sequence.batch, head, item.sequence.q.start + row}, row < 0 ? 0 : count - row};
+  }
+
   FOVEATE_DEVICE static Window queries(const schedule::WorkItem& item, int part) {
-    Window window = held_window(item, Side::kQuery);
-    window.first.row += part * kGroupRows;
-    window.rows -= part * kGroupRows;
-    return window;
+    return rows_of(item, part, item.sequence.q.length);
+  }
+
+  FOVEATE_DEVICE static Window keys(const ForwardParams& params, const schedule::WorkItem& item,
+                                    int column) {
+    return streamed_window(item, Side::kKey, item.head * kSiblings / params.common.group_size,
+                           column);
+  }
+
+  FOVEATE_DEVICE static void find_reaches(Range* reaches, const ForwardParams& params,
+                                          const schedule::WorkItem& item) {
+    const int group = lesser(ptx::lane(), kShape.groups - 1);
+    const int row = item.row + (kConfig.siblings ? 0 : group * kGroupRows);
+    const rules::Visibility visibility = item.visibility(params.common.schedule.tiling.band);
+    const Range any = visibility.reach(Side::kQuery, {greater(row, 0), row + kGroupRows}).any;
+    if (ptx::lane() == group) reaches[group] = any.empty() ? Range{0, 0} : any;
+    __syncwarp();
+  }
+
+  FOVEATE_DEVICE static void store(Shared& shared, const ForwardParams& params) {
+    for (auto work = shared.work.first(); work; work = work.next()) {
+      const schedule::WorkItem& item = work.item();
+      FOVEATE_NO_UNROLL
+      for (int group = 0; group < kShape.groups; ++group) {
+        shared.results.send(work.count(), group, params.out,
+                            rows_of(item, group, item.sequence.q.span));
+      }
+      work.release();
+    }
+  }
+
+  FOVEATE_DEVICE static void load_queries(Shared& shared, const ForwardParams& params,
+                                          const WorkQueue::Cursor& work) {
+    FOVEATE_NO_UNROLL
+    for (int part = 0; part < kQueryParts; ++part) {
+      load_next(shared.q_ring, shared.q, work.count() * kQueryParts + part, params.boxed.q,
+                queries(work.item(), part));
+    }
+  }
+
+  FOVEATE_DEVICE static void load_values(Shared& shared, const ForwardParams& params, u32 step,
+                                         const Window& window) {
+    if constexpr (kFp8Products) {
+      load_next(shared.values.narrow_ring, shared.values.narrow, step, params.boxed.v, window);
+    } else {
+      load_next(shared.values.ring, shared.values.wide, step, params.boxed.v, window);
+    }
   }
 
   FOVEATE_DEVICE static void load(Shared& shared, const ForwardParams& params) {
@@ -54,7 +113,6 @@ struct Producers {
     u32 step = 0;
     for (auto work = shared.work.first(); work; work = work.next()) {
       const schedule::WorkItem& item = work.item();
-      const int kv_head = item.head / params.common.group_size;
       // A single buffer comes free too late to hide a trip to memory.
       if (kShape.tile_stages == 1 && ptx::elect()) {
         FOVEATE_NO_UNROLL
@@ -62,24 +120,23 @@ struct Producers {
           shared.q[0].prefetch(inputs.q, queries(item, part));
       }
       KeyBlocks::Walk walk(item);
+      int column = 0;
       FOVEATE_NO_UNROLL
       for (int left = work.blocks(); left > 0; --left, ++step) {
+        const bool first = left == work.blocks();
         shared.work.report_blocks_left(left, work.blocks());
+        if (first && kShape.tile_stages > 1) load_queries(shared, params, work);
         const KeyBlocks::Header block = walk.next(params.common, item);
-        const Window keys = streamed_window(item, Side::kKey, kv_head, block.column);
-        load_next(shared.keys.ring, shared.keys.wide, step, inputs.k, keys);
-        FOVEATE_NO_UNROLL
-        for (int part = 0; left == work.blocks() && part < kQueryParts; ++part) {
-          load_next(shared.q_ring, shared.q, work.count() * kQueryParts + part, inputs.q,
-                    queries(item, part));
-        }
+        load_next(shared.keys.ring, shared.keys.wide, step, inputs.k,
+                  keys(params, item, block.column));
+        if (first && kShape.tile_stages == 1) load_queries(shared, params, work);
+        // These keys are wanted together with the last block's values, and their buffer is free
+        // sooner.
+        if (!first) load_values(shared, params, step - 1, keys(params, item, column));
         shared.blocks.load(step, params.common, item, item.head, block);
-        if constexpr (kFp8Products) {
-          load_next(shared.values.narrow_ring, shared.values.narrow, step, inputs.v, keys);
-        } else {
-          load_next(shared.values.ring, shared.values.wide, step, inputs.v, keys);
-        }
+        column = block.column;
       }
+      load_values(shared, params, step - 1, keys(params, item, column));
     }
   }
 };

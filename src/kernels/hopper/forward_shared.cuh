@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/hopper/blocks.cuh"
+#include "kernels/hopper/staged_results.cuh"
 #include "kernels/hopper/transpose.cuh"
 
 namespace foveate::hopper {
@@ -13,6 +14,7 @@ constexpr int kKeys = kShape.columns;
 constexpr bool kOwnValues = !kConfig.values_in_keys;
 constexpr bool kFp8Products = kConfig.fp8_products();
 constexpr int kQueryParts = kConfig.q_parts();
+constexpr int kSiblings = kConfig.tile().siblings;
 constexpr int kTransposingWarps = 2;
 
 // The buffers that blocks of K, or of V, pass through. FP8 blocks land in the narrow ones first,
@@ -45,20 +47,20 @@ struct Shared {
       q;
   Stream<decltype(q), kConfig.k_tile_dim(), kShape.head_stages, false> keys;
   Stream<decltype(keys), kConfig.v_tile_dim(), kShape.value_stages, true> values;
-  BuffersAfter<decltype(values), Tile<kWarpRows, kConfig.out_dim()>,
-               kConfig.stage_output ? kShape.consumer_warps() : 0>
-      staging;
-  Blocks<decltype(staging), kVariant, Side::kQuery, kConfig.rows(), kKeys> blocks;
+  StagedResults<decltype(values), kConfig> results;
+  Blocks<decltype(results), kVariant, Side::kQuery, kConfig.tile().rows, kKeys> blocks;
   BuffersAfter<decltype(blocks), schedule::SmallTable, kConfig.gathered ? 1 : 0> table;
   Ring<kShape.tile_stages * kQueryParts> q_ring;
   WorkQueue work;
+  Range reaches[WorkQueue::kDepth][kShape.groups];  // the keys that each lazy group sees
 
   FOVEATE_DEVICE void init() {
     q_ring.init(kConfig.gathered ? 32 : 1, kShape.consumer_warps() / kQueryParts);
     keys.init();
     values.init();
     blocks.init(kShape.consumer_warps());
-    work.init(kShape.consumer_warps());
+    results.init();
+    work.init(kShape.consumer_warps() + (kConfig.stage_output ? 1 : 0));
   }
 };
 static_assert(fits_in<Shared, decltype(Shared::table)>(kConfig.shared_bytes()));

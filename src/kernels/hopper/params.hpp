@@ -6,6 +6,7 @@
 #include "rules/mask_summary.hpp"
 #include "rules/pages.hpp"
 #include "schedule/equal_shares.hpp"
+#include "schedule/relay.hpp"
 #include "schedule/squares.hpp"
 
 namespace foveate::hopper {
@@ -82,28 +83,36 @@ struct RowOperands {
   RowStatistics statistics;
 };
 
-// dQ in fp32, while key tiles add to it. A slab is 16 queries by 64 columns in the order of a
-// warp's registers: four floats of each lane, then the next four.
+// dQ in fp32, while key tiles add to it. A slab is 16 queries, in the order of a warp's registers:
+// four floats of each lane for each 8 columns.
 struct QuerySums {
-  static constexpr int kSlabRows = 16;
-  static constexpr int kSlabFloats = kSlabRows * 64;
+  static constexpr int kSlabRows = schedule::Relay::kSlabRows;
 
   float* data;
   int heads;
   int slabs_a_head;
   int spacing;  // 1 if the batch is packed, where each sequence may end in a partial slab
 
-  FOVEATE_SHARED static constexpr int panels(int head_dim) { return ceil_div(head_dim, 64); }
+  FOVEATE_SHARED static constexpr int columns(int head_dim) { return round_up(head_dim, 8); }
 
   FOVEATE_SHARED int slab(const rules::Sequence& sequence, int head, int token) const {
     return (sequence.batch * heads + head) * slabs_a_head + sequence.q.start / kSlabRows +
            spacing * sequence.index + token / kSlabRows;
   }
 
-  template <int kPanels>
-  FOVEATE_SHARED float* at(int slab, int panel) const {
-    return data + (i64{slab} * kPanels + panel) * kSlabFloats;
+  template <int kHeadDim>
+  FOVEATE_SHARED float* at(int slab, int column = 0) const {
+    return data + (i64{slab} * columns(kHeadDim) + column) * kSlabRows;
   }
+};
+
+// What comes before and after a key-gradient kernel. Unless it is fused, only `rows` is used.
+struct QueryEnds {
+  RowOperands rows;
+  QuerySums sums;
+  Strided<u16> dq;
+  float scale;
+  schedule::Relay relay;
 };
 
 struct QueryGradientParams {
@@ -117,10 +126,7 @@ struct QueryGradientParams {
 
 struct QueryPassParams {
   schedule::Schedule schedule;
-  RowOperands rows;
-  QuerySums sums;
-  Strided<u16> dq;
-  float scale;
+  QueryEnds ends;
 };
 
 struct KeyGradientParams {
@@ -129,8 +135,7 @@ struct KeyGradientParams {
   TensorMap dout;
   Strided<u16> dk;
   Strided<u16> dv;
-  RowStatistics statistics;
-  QuerySums query_sums;  // if fused
+  QueryEnds ends;
 };
 
 struct SquaresParams {

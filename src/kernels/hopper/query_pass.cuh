@@ -1,50 +1,50 @@
-// A pass over the queries, before or after a fused key-gradient kernel: a block takes one tile, and
-// a warp one slab of QuerySums. Expects `constexpr QueryPassConfig kConfig`.
+// A pass over the queries, before or after a fused key-gradient kernel. A block takes one tile, or
+// one share of a relay. Expects `constexpr QueryPassConfig kConfig`.
 #pragma once
 
 #include "kernels/common/teams.cuh"
-#include "kernels/hopper/row_terms.cuh"
+#include "kernels/hopper/query_slab.cuh"
 
 namespace foveate::hopper {
 
-constexpr int kPanels = QuerySums::panels(kConfig.head_dim);
-using Sums = Fragment<kPanels * kPanelColumns>;
+FOVEATE_DEVICE void pass_over(const QueryEnds& ends, const schedule::WorkItem& item, int warp_row) {
+  const QuerySlab<kConfig.element, kConfig.head_dim, kConfig.value_dim> slab(ends, item, warp_row);
+  if constexpr (kConfig.after) {
+    slab.round(slab.read());
+  } else {
+    slab.prepare();
+  }
+}
 
-// The thread's words are every 32nd from here.
-FOVEATE_DEVICE ptx::Words* first_words(const QuerySums& sums, const schedule::WorkItem& item,
-                                       int token) {
-  float* slab = sums.at<kPanels>(sums.slab(item.sequence, item.head, token), 0);
-  return reinterpret_cast<ptx::Words*>(slab) + ptx::lane();
+// Prepares the first units, or rounds what the key tiles have left, which is mostly the last.
+FOVEATE_DEVICE void pass_over_share(const QueryPassParams& params) {
+  const schedule::Relay& relay = params.ends.relay;
+  const int share = static_cast<int>(kConfig.after ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+  const int unit = share / relay.tiles;
+  if constexpr (kConfig.after) {
+    if (unit < relay.units - relay.lag && relay.rounded[share] != 0) return;
+  } else {
+    FOVEATE_NO_UNROLL
+    for (u32 i = blockIdx.x * kConfig.kThreads + threadIdx.x; i < static_cast<u32>(relay.units);
+         i += gridDim.x * kConfig.kThreads) {
+      relay.prepared[i] = relay.summed[i] = 0;
+    }
+  }
+  FOVEATE_NO_UNROLL
+  for (int index = ptx::warp(); index < relay.share_slabs; index += kConfig.kThreads / 32) {
+    pass_over(params.ends, relay.slab(params.schedule.batch, unit, share % relay.tiles, index), 0);
+  }
 }
 
 extern "C" __global__ void __launch_bounds__(kConfig.kThreads)
     foveate_query_pass(const __grid_constant__ QueryPassParams params) {
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
+  if (params.ends.relay.units > 0) return pass_over_share(params);
   const schedule::WorkItem item = schedule::Scheduler<kernels::WarpTeam, kConfig.kTile>(
                                       params.schedule, params.schedule.table, blockIdx.x, 0, {})
                                       .next();
-  if (item.blocks == 0) return;
-  const int warp_row = ptx::warp() * kWarpRows;
-  const Both<Row> rows = kernels::thread_rows(item, Side::kQuery, warp_row);
-  const bool used = item.row + warp_row < item.sequence.q.length;
-  ptx::Words* words = first_words(params.sums, item, item.row + warp_row);
-
-  if constexpr (kConfig.after) {
-    Sums sums;
-    FOVEATE_UNROLL
-    for (int i = 0; i < Sums::kSize / 4; ++i) {
-      ptx::copy_floats(&sums.value[4 * i], used ? ptx::load_global(words + 32 * i) : ptx::Words{});
-    }
-    kernels::store_rows<kConfig.element, kConfig.head_dim>(params.dq, rows, sums,
-                                                           scaling(rows, params.scale));
-  } else {
-    find_row_terms<kConfig.element, kConfig.value_dim>(params.rows, rows);
-    FOVEATE_UNROLL
-    for (int i = 0; i < Sums::kSize / 4; ++i) {
-      if (used) ptx::store_global(words + 32 * i, {});
-    }
-  }
+  pass_over(params.ends, item, ptx::warp() * kWarpRows);
 }
 
 }  // namespace foveate::hopper

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "kernels/hopper/ring.cuh"
+#include "kernels/ptx/counts.cuh"
 
 namespace foveate::hopper {
 
@@ -17,18 +18,20 @@ class SlopePool {
   static constexpr int kQueries = kConfig.shape.columns;
   static constexpr int kGroups = kConfig.shape.groups;
   // The groups divide the columns of dQ if it has two panels, and otherwise its rows.
-  static constexpr int kPanels = QuerySums::panels(kConfig.variant.head_dim);
+  static constexpr int kHeadDim = kConfig.variant.head_dim;
+  static constexpr int kPanels = ceil_div(kHeadDim, kPanelColumns);
   static_assert(!kConfig.fused || kPanels * kQueries == kGroups * kGroupRows);
   // The loader leads the consumers by its stages and one more, and they the adding warps by two.
   static constexpr u32 kTargets = 8;
   static_assert(kConfig.shape.head_stages + 3 < kTargets);
 
   struct alignas(128) Slab {
-    ptx::Words words[QuerySums::kSlabFloats / 4];
+    ptx::Words words[32 * Piece::kSize / 4];
   };
   struct Target {
     int first_slab;
     int queries;
+    int opens;  // the unit of the tile whose first block this is, or -1
   };
 
   using Slopes = BuffersAfter<Previous, Tile<kConfig.rows(), kQueries>, kConfig.fused ? 2 : 0>;
@@ -46,9 +49,10 @@ class SlopePool {
   }
 
   // For the loader's warp, before it loads the block's queries.
-  FOVEATE_DEVICE void aim(u32 step, const QuerySums& sums, const schedule::WorkItem& item, int head,
-                          int query) {
-    targets_[step % kTargets] = {sums.slab(item.sequence, head, query), item.columns.end - query};
+  FOVEATE_DEVICE void aim(u32 step, const QueryEnds& ends, const schedule::WorkItem& item, int head,
+                          int query, bool first) {
+    targets_[step % kTargets] = {ends.sums.slab(item.sequence, head, query),
+                                 item.columns.end - query, first ? ends.relay.unit_of(item) : -1};
     __syncwarp();
   }
 
@@ -83,11 +87,17 @@ class SlopePool {
 
   // For a group's adding warp. A fence takes several hundred cycles while products run, which the
   // consumers can't spare; this one covers their dS too.
-  FOVEATE_DEVICE void add_pieces(const QuerySums& sums, int group) {
+  FOVEATE_DEVICE void add_pieces(const QueryEnds& ends, int group) {
+    const int column = group % kPanels * kPanelColumns;
+    const u32 bytes = sizeof(float) * QuerySums::kSlabRows *
+                      lesser(QuerySums::columns(kHeadDim) - column, kPanelColumns);
+    int unit = -1;
     FOVEATE_NO_UNROLL
     for (u32 step = 0;; ++step) {
       staged_[group].await(step);
       ptx::fence_async_reads();
+      const bool ended = ptx::any_lane(ended_[group]);
+      const int opens = ptx::uniform(targets_[step % kTargets].opens);
       if (ptx::elect()) {
         const Target target = targets_[(step - 1) % kTargets];
         pooled_.arrive();
@@ -95,18 +105,31 @@ class SlopePool {
         for (int warp = 4 * group; warp < 4 * group + 4; ++warp) {
           const int slab = kPanels == 1 ? warp : warp % 4;
           if (slab * QuerySums::kSlabRows >= target.queries) break;
-          ptx::add_floats(sums.at<kPanels>(target.first_slab + slab, group % kPanels),
-                          ptx::shared_address(&Staging{}[warp]), sizeof(Slab));
+          ptx::add_floats(ends.sums.at<kHeadDim>(target.first_slab + slab, column),
+                          ptx::shared_address(&Staging{}[warp]), bytes);
         }
         ptx::commit_stores();
         ptx::wait_for_store_reads();
       }
-      if (ptx::any_lane(ended_[group])) return;
+      if (ended) return;
       staged_[group].release(step);
+      if (opens >= 0 && ends.relay.units > 0) {
+        if (ptx::elect()) report(ends.relay, unit, opens);
+        unit = opens;
+      }
+      __syncwarp();
     }
   }
 
  private:
+  // The group has added the last piece of one tile, and run the errands of the next. Its very last
+  // tile goes unreported, which leaves that unit to the launch after.
+  FOVEATE_DEVICE static void report(const schedule::Relay& relay, int closed, int opened) {
+    ptx::finish_writes();
+    if (closed >= 0) ptx::raise_count(relay.summed + closed);
+    if (opened + relay.lead < relay.units) ptx::raise_count(relay.prepared + opened + relay.lead);
+  }
+
   ptx::Barrier pooled_;
   Ring<1> staged_[kGroups];
   Target targets_[kTargets];

@@ -17,7 +17,6 @@ struct BuffersAfter {
   static constexpr u32 kBegin =
       kCount == 0 ? Previous::kEnd : round_up<u32>(Previous::kEnd, alignof(T));
   static constexpr u32 kEnd = kBegin + kCount * sizeof(T);
-  using Item = T;
 
   FOVEATE_DEVICE T& operator[](int i) const {
     return reinterpret_cast<T*>(&ptx::dynamic_shared<char>() + kBegin)[i];
@@ -49,11 +48,12 @@ class Ring {
     return full_[stage(use)];
   }
 
+  FOVEATE_DEVICE ptx::Barrier& full(u32 use) { return full_[stage(use)]; }
   FOVEATE_DEVICE void await(u32 use) { full_[stage(use)].wait(parity(use)); }
 
   // Called by a whole warp, all of whose lanes are done reading.
-  FOVEATE_DEVICE void release(u32 use) {
-    if (ptx::lane() == 0) free_[stage(use)].arrive();
+  FOVEATE_DEVICE void release(u32 use, bool wanted = true) {
+    free_[stage(use)].arrive_as_warp(wanted);
   }
 
   // Releasing without the wait could count towards the buffer's previous use.
@@ -69,16 +69,21 @@ class Ring {
   ptx::Barrier free_[kStages];
 };
 
-// Claims the ring's next buffer and fills it from a tensor. Called by a whole warp.
-template <int kStages, class Tiles>
-FOVEATE_DEVICE ptx::Barrier& load_next(Ring<kStages>& ring, Tiles tiles, u32 use,
-                                       const TensorMap& map, const Window& window) {
-  ptx::Barrier& full = ring.claim(use);
+// Called by a whole warp.
+template <class AnyTile>
+FOVEATE_DEVICE void load_tile(AnyTile& tile, const TensorMap& map, const Window& window,
+                              ptx::Barrier& full) {
   if (ptx::elect()) {
-    full.arrive_expecting(Tiles::Item::kBytes);
-    tiles[ring.stage(use)].load(map, window, full);
+    full.arrive_expecting(AnyTile::kBytes);
+    tile.load(map, window, full);
   }
-  return full;
+}
+
+// Claims the ring's next buffer and fills it from a tensor.
+template <int kStages, class Tiles>
+FOVEATE_DEVICE void load_next(Ring<kStages>& ring, Tiles tiles, u32 use, const TensorMap& map,
+                              const Window& window) {
+  load_tile(tiles[ring.stage(use)], map, window, ring.claim(use));
 }
 
 }  // namespace foveate::hopper

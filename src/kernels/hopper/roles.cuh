@@ -16,6 +16,7 @@ class WorkQueue {
   // The loader asks for the next item when this few blocks are left to load. That hides the
   // scheduler's latency, yet claims work late enough to keep the blocks balanced.
   static constexpr int kNotice = 3;
+  static constexpr int kDepth = 4;
 
   FOVEATE_DEVICE void init(int consumer_warps) {
     ring_.init(1, consumer_warps);
@@ -74,8 +75,6 @@ class WorkQueue {
   FOVEATE_DEVICE Cursor first() { return {*this, 0}; }
 
  private:
-  static constexpr int kDepth = 4;
-
   Ring<kDepth> ring_;
   ptx::Barrier wanted_;
   schedule::WorkItem items_[kDepth];

@@ -9,6 +9,46 @@ namespace foveate::hopper {
 
 using kernels::ColumnTerms;
 
+// A block's ColumnTerms, with a thread's first kCount in registers. Shared memory takes some 200
+// cycles to answer while products run, so they are read well before their use.
+template <int kColumns, int kCount>
+class EarlyTerms {
+ public:
+  using Stored = ColumnTerms<kColumns, kCount == 0 ? 2 : 4>;
+
+  FOVEATE_DEVICE explicit EarlyTerms(const Stored& terms) : terms_(terms) {}
+
+  FOVEATE_DEVICE void read_shifts() {
+    if constexpr (kCount > 0) large_ = terms_.large();
+    each([&](int i, Cell cell) { shifts_[i] = terms_.shift(cell); });
+  }
+  FOVEATE_DEVICE void read_deltas() {
+    each([&](int i, Cell cell) { deltas_[i] = terms_.delta(cell); });
+  }
+
+  FOVEATE_DEVICE bool large() const { return kCount > 0 ? large_ : terms_.large(); }
+  FOVEATE_DEVICE kernels::Shift shift(Cell cell) const {
+    return cell.ordinal() < kCount ? shifts_[cell.ordinal()] : terms_.shift(cell);
+  }
+  FOVEATE_DEVICE float delta(Cell cell) const {
+    return cell.ordinal() < kCount ? deltas_[cell.ordinal()] : terms_.delta(cell);
+  }
+
+ private:
+  template <class Visit>
+  FOVEATE_DEVICE static void each(Visit visit) {
+    FOVEATE_UNROLL
+    for (int i = 0; i < kColumns / 4; ++i) {
+      if (i < kCount) visit(i, Cell{i / 2 * 4 + i % 2});
+    }
+  }
+
+  const Stored& terms_;
+  bool large_ = false;
+  kernels::Shift shifts_[kColumns / 4];
+  float deltas_[kColumns / 4];
+};
+
 // Takes two running products: `weights` holds the dot products, and `slopes`, started second, dP.
 // Leaves the weights before dropout, and the gradient of the scaled dot products. `midway()` comes
 // after the exponentials.
@@ -17,7 +57,7 @@ template <Variant kVariant, Side kSide, int kColumns, class Block, class Terms, 
 FOVEATE_DEVICE void finish_weights_and_slopes(Fragment<kColumns>& weights,
                                               Fragment<kColumns>& slopes,
                                               const kernels::Logits<kVariant, kSide>& logits,
-                                              const Block& block, const Terms& terms,
+                                              const Block& block, Terms& terms,
                                               const Survivors& survivors, Midway midway) {
   const bool large = ptx::any_lane(terms.large());
   const auto centre = [&](Cell cell) {
@@ -32,8 +72,17 @@ FOVEATE_DEVICE void finish_weights_and_slopes(Fragment<kColumns>& weights,
     centre(cell);
     slopes.value[cell.index] *= cap_slope;
   });
-  kernels::recompute_weights(weights, logits.units(), large,
-                             [&](Cell cell) { return terms.shift(cell); });
+  const auto finish = [&](auto exponent) {
+    weights.each([&](float& x, Cell cell) { x = exponent(terms.shift(cell), x); });
+    terms.read_deltas();
+    weights.each([&](float& x, Cell) { x = ptx::exp2(x); });
+  };
+  const kernels::Units units = logits.units();
+  if (large) {
+    finish([&](kernels::Shift shift, float x) { return shift.exponent(x, units); });
+  } else {
+    finish([&](kernels::Shift shift, float x) { return shift.small_exponent(x, units); });
+  }
   midway();
   wait_for_products<0>(slopes);
   slopes.each([&](float& x, Cell cell) {

@@ -199,23 +199,4 @@ FOVEATE_DEVICE void store_packed(Tile<kRows, kDim>& tile, int first_row,
   }
 }
 
-// Sends a warp's rows through its own staging tile, so that no warp waits for another. The warp
-// calls ptx::wait_for_store_reads before it exits.
-template <Element kElement, int kDim>
-FOVEATE_DEVICE void store_rows_staged(const TensorMap& map, Tile<kWarpRows, kDim>& staging,
-                                      const Window& window, const Fragment<padded(kDim)>& from,
-                                      const Both<kernels::Finish>& finish) {
-  Packed<kElement, padded(kDim)> packed;
-  FOVEATE_UNROLL
-  for (int i = 0; i < packed.kSize; ++i) {
-    packed.value[i] = finish[i % 2].template word<kElement>(from, i % 2, i / 2);
-  }
-  ptx::wait_for_store_reads();
-  __syncwarp();
-  store_packed(staging, 0, packed);
-  ptx::fence_async_reads();
-  __syncwarp();
-  if (ptx::elect()) staging.store(map, window);
-}
-
 }  // namespace foveate::hopper

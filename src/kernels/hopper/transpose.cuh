@@ -21,6 +21,14 @@ struct Packed<Element::kE4m3, kKeys> {
       value[i] = ptx::pack_e4m3(pair[0], pair[1], pair[4], pair[5]);
     }
   }
+
+  // Whether any of a row's weights has reached 448, the largest number, whose code is 0x7e.
+  FOVEATE_DEVICE bool saturates(int half) const {
+    u32 carries = 0;
+    FOVEATE_UNROLL
+    for (int i = half; i < kSize; i += 2) carries |= value[i] + 0x02020202U;
+    return (carries & 0x80808080U) != 0;
+  }
 };
 
 }  // namespace foveate::kernels

@@ -17,6 +17,16 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
+  // One arrival for a whole warp. It has no branch, which the compiler might join to a later one
+  // and so split the warp.
+  FOVEATE_DEVICE void arrive_as_warp(bool wanted = true) {
+    asm volatile(
+        "{.reg .pred p; elect.sync _|p, 0xffffffff; setp.ne.and.b32 p, %1, 0, p;"
+        "@p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(address()),
+        "r"(static_cast<int>(wanted))
+        : "memory");
+  }
+
   // The phase then also waits for the copy engine to deliver this many bytes.
   FOVEATE_DEVICE void arrive_expecting(u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),

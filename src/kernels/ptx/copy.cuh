@@ -30,6 +30,10 @@ FOVEATE_DEVICE void prefetch_box(const void* map, const Corner& c) {
                : "memory");
 }
 
+FOVEATE_DEVICE void prefetch_line(const void* pointer) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer));
+}
+
 FOVEATE_DEVICE void store_box(const void* map, const Corner& c, u32 from) {
   asm volatile(
       "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5, %6}], [%1];" ::

@@ -299,6 +299,39 @@ TEST(Scheduler, CausalTilesOfAGroupGoLongestFirst) {
   }
 }
 
+TEST(Scheduler, TheFirstCausalTileIsTheOneThatIsNotFull) {
+  const rules::Batch batch{1, {1000, {}, {}}, {1000, {}, {}}};
+  Tiling tiling = Tiling{{.right = 0}, {}, 0, 0, 1, 1, 0}.with(
+      {.side = Side::kQuery, .rows = 192, .columns = 128, .grain = 64});
+  std::vector<std::pair<int, int>> tiles;
+  for (int tile = 0; tile < tiling.tiles(batch.whole(0)); ++tile) {
+    const WorkItem item = tiling.item(batch.whole(0), 0, tile);
+    tiles.emplace_back(item.row, item.blocks);
+  }
+  EXPECT_EQ(tiles, (decltype(tiles){{-128, 1}, {64, 2}, {256, 4}, {448, 5}, {640, 7}, {832, 8}}));
+  tiling.band = {};
+  EXPECT_EQ(tiling.item(batch.whole(0), 0, 0).row, 0);
+}
+
+// What a Relay needs: a block that hasn't started holds no item.
+TEST(Scheduler, InOrderOneBlockOfManyCanTakeEveryItem) {
+  Table table{};
+  const Schedule schedule{.tiling = {{.right = 0}, Side::kKey, 4, 3, 5, 1, 2 * 12},
+                          .batch = {2, {12, {}, {}}, {12, {}, {}}},
+                          .policy = Policy::kDynamicPersistent,
+                          .splitting = {},
+                          .table = &table,
+                          .in_order = true};
+  const auto next = scheduler_of(schedule, &table, 5, 7);
+  std::vector<int> started(10);
+  for (WorkItem item = next(); item.blocks > 0; item = next()) {
+    const int unit = item.sequence.batch * 5 + item.head;
+    EXPECT_TRUE(unit < 2 || started[unit - 2] == 3) << "unit " << unit;
+    ++started[unit];
+  }
+  EXPECT_EQ(started, std::vector<int>(10, 3));
+}
+
 TEST(Scheduler, LongSequencesGoFirst) {
   Scene scene(0);
   scene.pack({0, 2, 42, 52}, 52);

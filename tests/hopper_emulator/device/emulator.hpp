@@ -88,7 +88,7 @@ void mfma(const Mfma& mine, bool bfloat);
 // One wgmma instruction.
 struct Product {
   struct Form {
-    u64 a;  // unused if A is in registers
+    u64 a;  // if A is in registers, which ones: a warpgroup must agree on that too
     u64 b;
     int n;
     Element element;

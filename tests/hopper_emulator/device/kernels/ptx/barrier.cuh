@@ -10,6 +10,9 @@ class Barrier {
   u32 address() const { return shared_address(&state_); }
   void init(int arrivals) { emulator::barrier_init(address(), arrivals); }
   void arrive() { emulator::barrier_arrive(address(), 0); }
+  void arrive_as_warp(bool wanted = true) {
+    if (wanted && lane() == 0) arrive();
+  }
   void arrive_expecting(u32 bytes) { emulator::barrier_arrive(address(), bytes); }
   void arrive_after_copies() { emulator::arrive_after_copies(address()); }
   void wait(u32 parity) { emulator::barrier_wait(address(), parity); }

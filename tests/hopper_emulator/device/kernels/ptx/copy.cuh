@@ -18,6 +18,7 @@ inline void load_box(u32 to, const void* map, const Corner& c, Barrier& done) {
 }
 
 inline void prefetch_box(const void* map, const Corner&) { prefetch_map(map); }
+inline void prefetch_line(const void*) {}
 
 inline void store_box(const void* map, const Corner& c, u32 from) {
   emulator::store_box(map, c.at, from);

@@ -17,7 +17,8 @@ struct Wgmma {
 
   template <int kTransposeB>
   static void from_registers(float* d, const u32* a, u64 b, int add) {
-    emulator::wgmma({{0, b, kN, kElement, false, kTransposeB != 0, add != 0}, d, a});
+    const u64 place = reinterpret_cast<u64>(a) - reinterpret_cast<u64>(d);
+    emulator::wgmma({{place, b, kN, kElement, false, kTransposeB != 0, add != 0}, d, a});
   }
 };
 

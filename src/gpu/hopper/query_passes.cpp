@@ -1,0 +1,87 @@
+#include "gpu/hopper/query_passes.hpp"
+
+#include "gpu/hopper/specs.hpp"
+
+namespace foveate::hopper {
+namespace {
+
+int slabs_a_head(const Problem& problem) {
+  return ceil_div(problem.rows_q, QuerySums::kSlabRows) + (problem.packed ? problem.sequences : 0);
+}
+
+Problem with_single_tiles(Problem problem) {
+  problem.schedule = FOVEATE_SCHEDULE_SINGLE_TILE;
+  return problem;
+}
+
+schedule::Relay relay_for(const Problem& problem, const KeyGradientConfig& config,
+                          const gpu::PlannedSchedule& key_tiles) {
+  const int tiles = ceil_div(problem.rows_k, config.rows());
+  if (problem.ragged() || problem.rows_q == 0 || tiles < 2 || !key_tiles.draws_tickets()) return {};
+  // A wave ahead and two behind: the nearer, the more of the sums stay in L2.
+  const int wave = ceil_div(static_cast<int>(key_tiles.blocks()), tiles);
+  const int units = problem.sequences * problem.kv_heads;
+  // Short sequences at dim 128 keep memory busy as it is, and gain nothing.
+  const rules::Visibility visibility{problem.band, problem.rows_q, problem.rows_k};
+  const int keys = visibility.partners(Side::kQuery, problem.rows_q / 2).size();
+  if (units < 3 * (wave + 1) || (problem.head_dim > kPanelColumns && keys < 1536)) return {};
+  const int slabs = gpu::checked_items(slabs_a_head(problem), problem.group_size());
+  return {.units = units,
+          .tiles = tiles,
+          .kv_heads = problem.kv_heads,
+          .members = problem.group_size(),
+          .share_slabs = round_up(ceil_div(slabs, tiles), config.shape.consumer_warps()),
+          .lead = wave + 1,
+          .lag = 2 * wave + 1};
+}
+
+}  // namespace
+
+i64 sum_floats(const Problem& problem) {
+  const int slabs =
+      gpu::checked_items(i64{slabs_a_head(problem)} * problem.batch_entries(), problem.heads);
+  return i64{slabs} * QuerySums::kSlabRows * QuerySums::columns(problem.head_dim);
+}
+
+QueryPasses::QueryPasses(const Problem& problem, const gpu::DeviceInfo& device,
+                         const KeyGradientConfig& config, gpu::PlannedSchedule& key_tiles,
+                         gpu::WorkspaceLayout& workspace)
+    : schedule_(with_single_tiles(problem), device, QueryPassConfig::kTile, workspace),
+      relay_(relay_for(problem, config, key_tiles)),
+      sums_(workspace.reserve(sizeof(float) * sum_floats(problem))),
+      counts_(workspace.reserve(sizeof(u32) * relay_.units * (2 + relay_.tiles))) {
+  if (relays()) key_tiles.keep_order(relay_.lead, problem.rows_q);
+}
+
+void QueryPasses::request(const Variant& variant, std::vector<gpu::KernelRequest>& requests) {
+  for (gpu::Kernel* kernel : {&before_, &after_}) {
+    const QueryPassConfig config{variant.element, variant.head_dim, variant.value_dim,
+                                 kernel == &after_};
+    requests.push_back({spec_of(config), QueryPassConfig::kThreads, 0, kernel});
+  }
+}
+
+QueryEnds QueryPasses::bind(const Operands& operands, const RowOperands& rows) const {
+  const Problem& problem = operands.problem;
+  void* workspace = operands.buffers.workspace;
+  schedule::Relay relay = relay_;
+  relay.prepared = gpu::WorkspaceLayout::at<u32>(workspace, counts_);
+  relay.summed = relay.prepared + relay.units;
+  relay.rounded = relay.summed + relay.units;
+  return {.rows = rows,
+          .sums = {gpu::WorkspaceLayout::at<float>(workspace, sums_), problem.heads,
+                   slabs_a_head(problem), problem.packed ? 1 : 0},
+          .dq = operands.direct<u16>(Operand::kDq),
+          .scale = problem.scores.scale,
+          .relay = relay};
+}
+
+void QueryPasses::launch_before(const QueryPassParams& params, gpu::Launches& launches) const {
+  launches.add(before_, relays() ? relay_.lead * relay_.tiles : schedule_.blocks(), &params);
+}
+
+void QueryPasses::launch_after(const QueryPassParams& params, gpu::Launches& launches) const {
+  launches.add(after_, relays() ? relay_.units * relay_.tiles : schedule_.blocks(), &params);
+}
+
+}  // namespace foveate::hopper

@@ -1,0 +1,87 @@
+// A running softmax that finds a row's maximum only when it has to. Weights are taken against the
+// top of an earlier block, and may exceed 1. That spares most blocks the search, the wait for it,
+// and the rescaling of the sums. A row's bits don't depend on the other rows of its warp.
+#pragma once
+
+#include "kernels/common/rows.cuh"
+#include "kernels/common/softmax.cuh"
+
+namespace foveate::kernels {
+
+template <Element kWeight>
+class LazySoftmax : public Softmax {
+ public:
+  // Whether any of the warp's rows has yet to see a key, which rules out try_weights().
+  FOVEATE_DEVICE bool blind() const { return ptx::any_lane(blind(0) || blind(1)); }
+
+  // Fills `weights`. If a row has outgrown its top, returns false and counts nothing, and
+  // find_weights() must follow. A `final` try comes after every top has been raised.
+  template <int kColumns>
+  FOVEATE_DEVICE bool try_weights(Fragment<kColumns>& logits, Packed<kWeight, kColumns>& weights,
+                                  bool final = false) {
+    float added[2] = {};
+    Fragment<kColumns> wide;
+    wide.each([&](float& x, Cell cell) {
+      x = ptx::exp2(anchor_[cell.half()].exponent(logits.value[cell.index]));
+      added[cell.half()] = cell.ordinal() == 0 ? x : added[cell.half()] + x;
+    });
+    weights.assign(wide);
+    for (int half = 0; half < 2; ++half)
+      over_[half] = !final && outgrown(weights, half, added[half]);
+    const bool fits = !ptx::any_lane(over_[0] || over_[1]);
+    for (int half = 0; half < 2; ++half) sum_[half] += fits ? added[half] : 0;
+    return fits;
+  }
+
+  // The same, but it raises the tops that need it. At each `on_rise()`, earlier weights must be
+  // multiplied by shrink().
+  template <int kColumns, class OnRise>
+  FOVEATE_DEVICE void find_weights(Fragment<kColumns>& logits, Units units, bool tried,
+                                   Packed<kWeight, kColumns>& weights, OnRise on_rise) {
+    FOVEATE_NO_UNROLL
+    for (;; tried = true) {
+      const Both<bool> rises = both([&](int half) {
+        return tried ? (ptx::ballot(over_[half]) >> (ptx::lane() / 4 * 4) & 15U) != 0 : blind(half);
+      });
+      if (ptx::any_lane(rises[0] || rises[1])) {
+        raise(logits, units, rises);
+        on_rise();
+      }
+      if (try_weights(logits, weights, tried)) return;
+    }
+  }
+
+ private:
+  FOVEATE_DEVICE bool blind(int half) const { return top_[half] == -ptx::infinity(); }
+
+  template <int kColumns>
+  FOVEATE_DEVICE void raise(Fragment<kColumns>& logits, Units units, Both<bool> rises) {
+    float top[2] = {top_[0], top_[1]};
+    logits.each([&](float& x, Cell cell) {
+      ptx::pin(x);  // or the compiler would search before it knows that it must
+      top[cell.half()] = fmaxf(top[cell.half()], x);
+    });
+    FOVEATE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const float found = quad_max(top[half]);
+      anchor_[half] = move_top(half, rises[half] ? found : top_[half], units);
+    }
+  }
+
+  // A weight mustn't overflow. Nor may one that isn't exactly 1 be nearly all of its row, whose
+  // result would then miss that key's value by the weight's rounding.
+  template <int kColumns>
+  FOVEATE_DEVICE bool outgrown(const Packed<kWeight, kColumns>& weights, int half,
+                               float added) const {
+    if constexpr (kWeight == Element::kE4m3) {
+      return weights.saturates(half);
+    } else {
+      return added > fminf(fmaf(sum_[half], 0x1p9F, 0x1p9F), 0x1p15F);
+    }
+  }
+
+  Anchor anchor_[2];
+  bool over_[2];
+};
+
+}  // namespace foveate::kernels

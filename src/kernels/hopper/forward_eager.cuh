@@ -1,0 +1,87 @@
+// The forward loop that finds every block's maximum. It takes any rule, and gathered rows.
+#pragma once
+
+#include "kernels/hopper/forward_steps.cuh"
+
+namespace foveate::hopper {
+
+class Consumer : Steps<kernels::Softmax> {
+ public:
+  using Steps::Steps;
+
+  FOVEATE_DEVICE void run() {
+    for (auto work = shared_.work.first(); work; work = work.next()) {
+      begin_rows(work.item());
+      begin_blocks(work);
+      attend(work);
+      work.release();
+    }
+  }
+
+ private:
+  struct KnownBlock : KeyBlocks::Block {
+    bool cut;
+  };
+
+  // Each block's softmax runs under the product of the block before it with its values.
+  FOVEATE_DEVICE void attend(const Work& work) {
+    Scores scores;
+    await_block(step_);
+    start_scores(scores, work, step_);
+    finish_scores<0>(scores, work, step_);
+    weights_.assign(scores);
+
+    bool started = false;  // whether out_ holds anything of this tile
+    FOVEATE_NO_UNROLL
+    for (; blocks_left_ > 0; started = true) {
+      await_block(step_ + 1);
+      turns_.take();
+      start_scores(scores, work, step_ + 1);
+      await_values();
+      start_values(weights_, started);
+      turns_.pass();
+      finish_scores<1>(scores, work, step_ + 1);
+      finish_values(weights_);
+      weights_.assign(scores);
+      rescale();
+    }
+
+    await_values();
+    start_values(weights_, started);
+    const Both<kernels::Finish> finish = end_rows(work.item());
+    finish_values(weights_);
+    store(work, finish);
+  }
+
+  // Also asks about the block now, while the group has time to spare.
+  FOVEATE_DEVICE void await_block(u32 step) {
+    if constexpr (!kVariant.skips()) cut_ = logits_.cuts<kKeys>(next_key());
+    await_keys(step);
+  }
+
+  template <int kStillRunning>
+  FOVEATE_DEVICE void finish_scores(Scores& scores, const Work& work, u32 step) {
+    const auto block = shared_.blocks.await(step, next_key(), warp_row());
+    --blocks_left_;
+    const auto survivors = logits_.survivors<kKeys>(block.column);
+    wait_for_products<kStillRunning>(scores);
+    release_keys(work, step);
+    logits_.apply(scores,
+                  KnownBlock{block, kVariant.skips() ? logits_.cuts<kKeys>(block.column) : cut_});
+    shared_.blocks.release(step);
+    softmax_.absorb(scores, units(), [&] {
+      // Within a basic block ptxas moves the wait for the running product ahead of all the work
+      // that could run under it. This wait has been passed already, and only ends the block.
+      // Wide values and a softcap are quicker without that.
+      if constexpr (kStillRunning > 0 && kOutDim <= 128 && !kVariant.softcap) {
+        pin(scores);
+        await_values();
+      }
+    });
+    scores.each([&](float& x, Cell cell) { x = survivors.keep(cell, x); });
+  }
+
+  bool cut_ = false;
+};
+
+}  // namespace foveate::hopper

@@ -1,0 +1,121 @@
+// The forward loop that keeps a row's maximum for as long as it serves. A run of ordinary blocks
+// goes through a loop with nothing else in it, as each branch over rare code would cost it some 60
+// cycles. Any other block leaves that loop, and is finished with care.
+#pragma once
+
+#include "kernels/common/lazy_softmax.cuh"
+#include "kernels/hopper/forward_steps.cuh"
+
+namespace foveate::hopper {
+
+static_assert(!kVariant.skips() && kVariant.bias == Access::kNone && !kVariant.dropout);
+
+class Consumer : Steps<kernels::LazySoftmax<kWeight>> {
+ public:
+  using Steps::Steps;
+
+  FOVEATE_DEVICE void run() {
+    for (auto work = shared_.work.first(); work; work = work.next()) {
+      attend(work);
+      work.release();
+    }
+  }
+
+ private:
+  // Why the loop of ordinary blocks has stopped.
+  enum class Stop : int { kEnd, kUnusual, kOutgrown };
+
+  FOVEATE_DEVICE void attend(const Work& work) {
+    const schedule::WorkItem& item = work.item();
+    const Range seen = reach(work);
+    begin_blocks(work);
+    FOVEATE_NO_UNROLL
+    while (blocks_left_ > 0 && next_key() >= seen.end) pass_over_block(work);
+    unseen_ = greater(seen.begin - first_key_, 0) / kKeys;
+    Both<kernels::Finish> finish = scaling(rows(item), 0);
+    if (blocks_left_ > unseen_) {
+      Scores scores;
+      await_keys(step_);
+      turns_.take();
+      start_scores(scores, work, step_);
+      turns_.pass();
+      begin_rows(item);
+      add_blocks(scores, work);
+      await_values();
+      start_values(weights_, started_);
+      finish = end_rows(item);
+      finish_values(weights_);
+    } else {
+      begin_rows(item);
+      finish = end_rows(item);
+    }
+    FOVEATE_NO_UNROLL
+    while (blocks_left_ > 0) pass_over_block(work);
+    store(work, finish);
+  }
+
+  // The keys that the group's rows see.
+  FOVEATE_DEVICE Range reach(const Work& work) const {
+    const Range seen = shared_.reaches[work.count() % WorkQueue::kDepth][warp_ / 4];
+    return {ptx::uniform(seen.begin), ptx::uniform(seen.end)};
+  }
+
+  FOVEATE_DEVICE void pass_over_block(const Work& work) {
+    turns_.take();
+    turns_.pass();
+    shared_.keys.ring.skip(step_);
+    if (--blocks_left_ == 0) shared_.q_ring.release(q_use(work));
+    shared_.values.ring.skip(step_++);
+  }
+
+  // From the first block's running product to the last block's weights.
+  FOVEATE_DEVICE void add_blocks(Scores& scores, const Work& work) {
+    --blocks_left_;
+    wait_for_products<0>(scores);
+    release_keys(work, step_);
+    started_ = false;
+    FOVEATE_NO_UNROLL
+    for (Stop stop = Stop::kUnusual; stop != Stop::kEnd; stop = add_ordinary_blocks(scores, work)) {
+      if (stop == Stop::kUnusual) {
+        logits_.apply(scores, KeyBlocks::Block{next_key() + kKeys, false, 0, 0});
+      }
+      softmax_.find_weights(scores, units(), stop == Stop::kOutgrown, weights_, [&] {
+        if (started_) rescale();
+      });
+    }
+  }
+
+  // Warps leave this loop and come back on their own, yet a group's must all issue the same
+  // products. So this is the only place where the next ones start.
+  FOVEATE_DEVICE Stop add_ordinary_blocks(Scores& scores, const Work& work) {
+    if (blocks_left_ == unseen_) return Stop::kEnd;
+    bool usual = !softmax_.blind();
+    bool fits = true;
+    FOVEATE_NO_UNROLL
+    do {
+      await_values();
+      turns_.take();
+      start_values(weights_, started_);
+      await_keys(step_ + 1);
+      start_scores(scores, work, step_ + 1);
+      turns_.pass();
+      started_ = true;
+      const int key = next_key();
+      usual &= logits_.is_whole<kKeys>(key);
+      --blocks_left_;
+      wait_for_products<1>(out_, weights_);
+      shared_.values.ring.release(step_++);
+      wait_for_products<0>(scores);
+      release_keys(work, step_);
+      if (!usual) break;
+      logits_.apply_to_whole(scores, key);
+      fits = softmax_.try_weights(scores, weights_);
+    } while (fits && blocks_left_ != unseen_);
+    return !usual ? Stop::kUnusual : fits ? Stop::kEnd : Stop::kOutgrown;
+  }
+
+  bool started_;  // whether out_ holds anything of this tile
+  int unseen_;    // the last blocks, which the group passes over
+};
+
+}  // namespace foveate::hopper

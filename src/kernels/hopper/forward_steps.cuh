@@ -1,0 +1,210 @@
+// The steps of a consumer warp in the forward pass, which its loop puts in order.
+#pragma once
+
+#include "kernels/common/row_end.cuh"
+#include "kernels/hopper/forward_shared.cuh"
+
+namespace foveate::hopper {
+
+constexpr Element kWeight = kFp8Products ? Element::kE4m3 : kElement;
+
+using Scores = Fragment<kKeys>;
+using Weights = Packed<kWeight, kKeys>;
+using Work = WorkQueue::Cursor;
+
+template <class Softmax>
+class Steps {
+ public:
+  FOVEATE_DEVICE Steps(Shared& shared, const ForwardParams& params, int warp)
+      : shared_(shared),
+        params_(params),
+        warp_(warp),
+        turns_(warp / 4),
+        logits_(params.common.scores) {}
+
+ protected:
+  static constexpr int kOutDim = kConfig.out_dim();
+
+  // Of the block whose scores come next.
+  FOVEATE_DEVICE int next_key() const { return first_key_ + (blocks_left_ - 1) * kKeys; }
+
+  FOVEATE_DEVICE u32 q_use(const Work& work) const {
+    return work.count() * kQueryParts + (kQueryParts > 1 ? warp_ / 4 : 0);
+  }
+
+  FOVEATE_DEVICE int warp_row() const {
+    return (kConfig.halved || kConfig.siblings ? warp_ % 4 : warp_) * kWarpRows;
+  }
+  FOVEATE_DEVICE int first_out_column() const { return kConfig.halved ? warp_ / 4 * kOutDim : 0; }
+
+  FOVEATE_DEVICE Row row(const schedule::WorkItem& item, int in_warp) const {
+    const int pack = kConfig.gathered ? params_.common.schedule.tiling.pack : 1;
+    Row found(item, Side::kQuery, warp_row() + in_warp, pack);
+    if constexpr (kConfig.siblings) found.position.head = item.head * kSiblings + warp_ / 4;
+    return found;
+  }
+
+  FOVEATE_DEVICE Both<Row> rows(const schedule::WorkItem& item) const {
+    return kernels::both([&](int half) { return row(item, kernels::thread_row(half)); });
+  }
+
+  // A top weight of 64 uses most of the range of e4m3, and leaves room for larger ones.
+  FOVEATE_DEVICE kernels::Units units() const {
+    kernels::Units units = logits_.units();
+    units.lift = kFp8Products ? 6 : 0;
+    return units;
+  }
+
+  FOVEATE_DEVICE static bool is_part(const schedule::WorkItem& item) {
+    return kConfig.gathered && item.splits > 1;
+  }
+
+  FOVEATE_DEVICE void begin_blocks(const Work& work) {
+    blocks_left_ = work.blocks();
+    first_key_ = ptx::uniform(work.item().columns.begin);
+    shared_.q_ring.await(q_use(work));
+  }
+
+  FOVEATE_DEVICE void begin_rows(const schedule::WorkItem& item) {
+    const Both<Row> mine = rows(item);
+    logits_.begin(item.visibility(params_.common.schedule.tiling.band), mine, item.columns);
+    logits_.enter(item.sequence, {{mine[0].position.head, mine[1].position.head}});
+    softmax_.begin();
+  }
+
+  // Gathered rows arrive by ordinary copies, which wgmma sees only after a fence.
+  FOVEATE_DEVICE static void see_gathered_rows() {
+    if constexpr (kConfig.gathered) ptx::fence_async_reads();
+  }
+
+  FOVEATE_DEVICE void await_keys(u32 step) {
+    shared_.keys.ring.await(step);
+    see_gathered_rows();
+  }
+
+  FOVEATE_DEVICE void await_values() {
+    if constexpr (kOwnValues) {
+      shared_.values.ring.await(step_);
+    } else {
+      shared_.keys.ring.await(step_);
+    }
+  }
+
+  FOVEATE_DEVICE void start_scores(Scores& scores, const Work& work, u32 step) {
+    const auto& k = shared_.keys.wide[shared_.keys.ring.stage(step)];
+    // The compiler can't tell that this is 0, and so doesn't fill registers with the descriptors of
+    // a wide Q, which are otherwise the same for every block.
+    const int zero =
+        kVariant.head_dim > (kConfig.lazy ? 128 : 256) ? (first_key_ + blocks_left_) >> 31 : 0;
+    start_dots<kWeight>(scores, shared_.q[shared_.q_ring.stage(q_use(work))],
+                        (kQueryParts > 1 ? 0 : warp_row() / kGroupRows * kGroupRows) + zero,
+                        k.columns_from<kConfig.q_tile_dim()>(0));
+  }
+
+  // Once the block's dot products are there.
+  FOVEATE_DEVICE void release_keys(const Work& work, u32 step) {
+    if constexpr (kOwnValues) shared_.keys.ring.release(step);
+    shared_.q_ring.release(q_use(work), blocks_left_ == 0);
+  }
+
+  FOVEATE_DEVICE void rescale() {
+    out_.each([&](float& x, Cell cell) { x *= softmax_.shrink(cell.half()); });
+  }
+
+  FOVEATE_DEVICE void start_values(Weights& weights, bool add) {
+    if constexpr (kOwnValues) {
+      see_gathered_rows();
+      start_sum(weights, shared_.values.wide[shared_.values.ring.stage(step_)], add);
+    } else {
+      start_sum(weights, shared_.keys.wide[shared_.keys.ring.stage(step_)], add);
+    }
+  }
+
+  template <class AnyWeights, class Values>
+  FOVEATE_DEVICE void start_sum(AnyWeights& weights, const Values& values, bool add) {
+    if constexpr (kFp8Products) {
+      start_narrow_sum(out_, weights, values, add);
+    } else {
+      // ptxas wants an instruction's registers to fit the count that the block starts with.
+      start_weighted_sum<kConfig.warps().groups() == 4 ? 128 : 256>(
+          out_, weights, values.template columns_from<kOutDim>(first_out_column()), add);
+    }
+  }
+
+  FOVEATE_DEVICE void finish_values(Weights& weights) {
+    wait_for_products<0>(out_, weights);
+    if constexpr (kOwnValues) {
+      shared_.values.ring.release(step_++);
+    } else {
+      shared_.keys.ring.release(step_++);
+    }
+  }
+
+  // Writes each row's LSE, or a part's mass, and says how to scale the row.
+  FOVEATE_DEVICE Both<kernels::Finish> end_rows(const schedule::WorkItem& item) const {
+    const Both<Row> mine = rows(item);
+    const bool writer = kernels::thread_column() == 0 && first_out_column() == 0;
+    return kernels::both([&](int half) {
+      const Row& row = mine[half];
+      const auto [mass, correction] = softmax_.template total<kElement>(half, units());
+      kernels::Finish finish(row, 1, mass.sum != 0);
+      if (!is_part(item)) {
+        finish = kernels::end_row(params_.results, row, mass, writer);
+      } else if (writer && row.owned) {
+        params_.partials.mass(item.slot, warp_row() + kernels::thread_row(half)) = mass;
+      }
+      finish.factor *= correction * logits_.survivor_scale();
+      if (kVariant.fp8 && row.used && params_.value_scale.given()) {
+        finish.factor *= *params_.value_scale.at<float>(item.sequence.index, row.position.head);
+      }
+      return finish;
+    });
+  }
+
+  FOVEATE_DEVICE void store(const Work& work, const Both<kernels::Finish>& finish) {
+    const schedule::WorkItem& item = work.item();
+    const Strided<u16>& out = params_.results.out;
+    if constexpr (kConfig.stage_output) {
+      shared_.results.put(work.count(), warp_, out_, finish);
+    } else if (is_part(item)) {
+      store_part(item, finish);
+    } else if (first_out_column() == 0) {
+      kernels::store_rows<kElement, kOutDim>(out, rows(item), out_, finish);
+    } else {
+      kernels::store_rows<kElement, kVariant.value_dim - kOutDim>(out, rows(item), out_, finish,
+                                                                  kOutDim);
+    }
+  }
+
+  FOVEATE_DEVICE void store_part(const schedule::WorkItem& item,
+                                 const Both<kernels::Finish>& finish) {
+    const Both<Row> mine = rows(item);
+    FOVEATE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      if (!mine[half].owned) continue;
+      float* row = params_.partials.row_of(item.slot, warp_row() + kernels::thread_row(half)) +
+                   first_out_column() + kernels::thread_column();
+      FOVEATE_UNROLL
+      for (int octet = 0; octet < padded(kOutDim) / 8; ++octet) {
+        const float* pair = &out_.value[4 * octet + 2 * half];
+        *reinterpret_cast<ptx::Pair*>(row + 8 * octet) = {finish[half].scaled(pair[0]),
+                                                          finish[half].scaled(pair[1])};
+      }
+    }
+  }
+
+  Shared& shared_;
+  const ForwardParams& params_;
+  int warp_;
+  // A softcap keeps the tensor cores waiting anyway, and turns only add to that.
+  Turns<kConfig.lazy && kVariant.softcap ? 1 : kShape.groups> turns_;
+  u32 step_ = 0;  // the block whose weights wait for their values
+  int blocks_left_ = 0;
+  int first_key_ = 0;
+  kernels::Logits<kVariant, Side::kQuery> logits_;
+  Softmax softmax_;
+  Weights weights_;
+  Fragment<padded(kOutDim)> out_;
+};
+
+}  // namespace foveate::hopper

@@ -1,0 +1,56 @@
+// A warp's 16 queries, before and after a fused key-gradient kernel adds to their dQ.
+#pragma once
+
+#include "kernels/hopper/row_terms.cuh"
+
+namespace foveate::hopper {
+
+template <Element kElement, int kHeadDim, int kValueDim>
+class QuerySlab {
+ public:
+  using Sums = Fragment<QuerySums::columns(kHeadDim)>;
+
+  // An item without blocks has no rows.
+  FOVEATE_DEVICE QuerySlab(const QueryEnds& ends, const schedule::WorkItem& item, int warp_row = 0)
+      : ends_(ends),
+        rows_(kernels::thread_rows(item, Side::kQuery, warp_row)),
+        exists_(item.blocks > 0),
+        used_(exists_ && item.row + warp_row < item.sequence.q.length),
+        words_(reinterpret_cast<ptx::Words*>(ends.sums.at<kHeadDim>(
+                   ends.sums.slab(item.sequence, item.head, item.row + warp_row))) +
+               ptx::lane()) {}
+
+  // Finds the row statistics, and clears the sums.
+  FOVEATE_DEVICE void prepare() const {
+    if (!exists_) return;
+    find_row_terms<kElement, kValueDim>(ends_.rows, rows_);
+    FOVEATE_UNROLL
+    for (int i = 0; i < Sums::kSize / 4; ++i) {
+      if (used_) ptx::store_global(words_ + 32 * i, {});
+    }
+  }
+
+  FOVEATE_DEVICE Sums read() const {
+    Sums sums;
+    FOVEATE_UNROLL
+    for (int i = 0; i < Sums::kSize / 4; ++i) {
+      ptx::copy_floats(&sums.value[4 * i],
+                       used_ ? ptx::load_global(words_ + 32 * i) : ptx::Words{});
+    }
+    return sums;
+  }
+
+  FOVEATE_DEVICE void round(const Sums& sums) const {
+    if (!exists_) return;
+    kernels::store_rows<kElement, kHeadDim>(ends_.dq, rows_, sums, scaling(rows_, ends_.scale));
+  }
+
+ private:
+  const QueryEnds& ends_;
+  Both<Row> rows_;
+  bool exists_;
+  bool used_;
+  ptx::Words* words_;  // the thread's are every 32nd from here
+};
+
+}  // namespace foveate::hopper
