@@ -18,7 +18,7 @@ class SplitMerge {
         value_dim_(problem.value_dim),
         rows_(std::min(rows, problem.rows_q * pack_)),
         columns_(round_up(columns, 16)),
-        blocks_(std::min(schedule.most_slots(), 2 * device.multiprocessors)) {
+        blocks_(std::min(schedule.most_slots(), 6 * device.multiprocessors)) {
     const std::size_t slots = schedule.most_slots();
     count_ = workspace.reserve(sizeof(int));
     items_ = workspace.reserve(slots * sizeof(schedule::WorkItem));

@@ -29,8 +29,11 @@ def meets_the_oracle(case, device):
 
 
 @pytest.fixture
-def portable(gpu):
-    """The plans' summaries. The `gpu` fixture gives the device."""
+def portable(gpu, monkeypatch):
+    """The plans' summaries, for the GPU's own chip. The `gpu` fixture gives the device."""
+    for name in ("FOVEATE_TARGET", "FOVEATE_SHARED_LIMIT"):
+        monkeypatch.delenv(name, raising=False)
+    _native.clear_plans()
     with _launch.forced(backend="portable", poison=math.nan) as summaries:
         yield summaries
     _native.clear_plans()
@@ -77,12 +80,14 @@ def test_portable_kernels_without_asynchronous_copies(gpu, portable, pretend):
     [
         decode((700, 13, 1), page_size=16, freed=True, window=(299, 0), append=True, fp8="bg"),
         mixed((140, 1, 0), (270, 131, 5), leftpad=(5, 0, 1), splits=2),
+        decode((9000, 300, 2, 2000), len_q=2, page_size=48, append=True, dtype=torch.float32),
     ],
-    ids=["decode", "mixed"],
+    ids=["decode", "mixed", "long-float32"],
 )
 def test_portable_kernels_with_a_cache(gpu, portable, case):
     check_call(case, gpu)
     assert "gathered" in portable[-1]
+    assert ("equal shares" in portable[-1]) == (case.splits is None)
 
 
 @pytest.mark.parametrize(
@@ -113,7 +118,12 @@ def test_portable_kernels_with_a_dynamic_mask(gpu, portable):
 @pytest.mark.parametrize(
     ("chip", "changes", "error", "message"),
     [
-        (T4, {}, NotImplementedError, "bfloat16, which compute_75 can't multiply"),
+        (
+            T4,
+            {"dtype": torch.bfloat16},
+            NotImplementedError,
+            "bfloat16, which compute_75 can't multiply",
+        ),
         (T4, {"dim": 512, "dtype": torch.float32}, NotImplementedError, "fits in the 65536 bytes"),
         (("sm_86", 1024), {}, ValueError, "FOVEATE_TARGET is sm_86"),
         (("compute_70", 1024), {}, ValueError, "PTX from compute_75"),

@@ -128,7 +128,7 @@ class BackwardPlan final : public PortablePlan {
                  workspace_),
         statistics_(problem, workspace_),
         sums_(workspace_.reserve(fused() ? sizeof(float) * problem.batch_entries() * problem.heads *
-                                               plane_of_sums()
+                                               plane_of_sums(problem)
                                          : 0)) {
     std::vector requests{queries_.request(), keys_.request()};
     if (problem.has(kDsinks)) {
@@ -148,9 +148,6 @@ class BackwardPlan final : public PortablePlan {
 
  private:
   bool fused() const { return keys_.config().fused; }
-  i64 plane_of_sums() const {
-    return i64{round_up(problem_.rows_q, 8)} * padded(problem_.head_dim);
-  }
 
   void launch(Operands operands, gpu::Launches& launches) const override {
     const rules::Batch batch = batch_of(problem_, operands.buffers);
@@ -158,7 +155,7 @@ class BackwardPlan final : public PortablePlan {
     const Strided<const float> lse = operands.floats<const float>(kLse);
     if (summarizer_) operands.mask = summarizer_->launch(operands.buffers, launches);
     const Strided<float> sums{gpu::WorkspaceLayout::at<float>(operands.buffers.workspace, sums_),
-                              problem_.heads * plane_of_sums(), plane_of_sums(),
+                              problem_.heads * plane_of_sums(problem_), plane_of_sums(problem_),
                               padded(problem_.head_dim)};
     QueryGradientParams of_queries{queries_.common(operands, batch),
                                    operands.input(kOut),

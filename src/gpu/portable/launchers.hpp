@@ -102,14 +102,13 @@ class TileLauncher : public Launcher {
                             gpu::WorkspaceLayout& workspace) const {
     const Shape& shape = config().shape;
     device.multiprocessors *= shape.resident;
+    const schedule::TileShape tile{config().side(), shape.rows(), shape.columns, config().gathers};
+    if (config().decodes) return gpu::PlannedSchedule::in_equal_shares(problem, device, tile);
     // A block overlaps nothing with its next tile, so it would gain nothing by staying.
     if (problem.schedule == FOVEATE_SCHEDULE_AUTO && !config().gathers) {
       problem.schedule = FOVEATE_SCHEDULE_SINGLE_TILE;
     }
-    return {problem,
-            device,
-            {config().side(), shape.rows(), shape.columns, config().gathers},
-            workspace};
+    return {problem, device, tile, workspace};
   }
 
   gpu::PlannedSchedule schedule_;

@@ -4,6 +4,7 @@
 #include <array>
 #include <vector>
 
+#include "gpu/fusing.hpp"
 #include "gpu/planned_schedule.hpp"
 #include "gpu/target.hpp"
 #include "gpu/variant.hpp"
@@ -29,18 +30,14 @@ bool gathers(const Problem& problem, int multiprocessors) {
          problem.rows_k >= std::max<i64>(1024, i64{8} * problem.rows_q);
 }
 
-// Whether dQ should come from the key-gradient kernel. That saves two of seven products, and costs
-// two passes over fp32 sums, whose order varies.
+// Whether dQ should come from the key-gradient kernel.
 bool fuses(const Problem& problem, const Chip& chip) {
   constexpr int kFewestKeys = 448;
-  if (problem.deterministic || problem.lifetimes || problem.dtype == FOVEATE_FLOAT32 ||
-      std::max(problem.head_dim, problem.value_dim) > 256 || gpu::parse_target(chip.target).amd) {
-    return false;
-  }
-  const int sequences = problem.packed ? std::max(problem.sequences, 1) : 1;
-  const rules::Visibility typical{problem.band, problem.rows_q / sequences,
-                                  problem.rows_k / sequences};
-  return typical.partners(Side::kQuery, typical.len_q / 2).size() >= kFewestKeys;
+  return !problem.lifetimes && problem.dtype != FOVEATE_FLOAT32 &&
+         std::max(problem.head_dim, problem.value_dim) <= 256 &&
+         !gpu::parse_target(chip.target).amd &&
+         gpu::repays_fusing(problem, kFewestKeys,
+                            plane_of_sums(problem) * problem.batch_entries() * problem.heads);
 }
 
 bool suits(const Config& config) {
@@ -157,6 +154,10 @@ std::string include(const std::string& name) {
 
 }  // namespace
 
+i64 plane_of_sums(const Problem& problem) {
+  return i64{round_up(problem.rows_q, 8)} * padded(problem.head_dim);
+}
+
 std::optional<Config> choose_config(const Problem& problem, Pass pass, const Chip& chip) {
   const bool forward = pass == Pass::kForward;
   Config config{.variant = gpu::variant_of(problem, Access::kDirect, Access::kStaged),
@@ -166,6 +167,7 @@ std::optional<Config> choose_config(const Problem& problem, Pass pass, const Chi
                 .paged = problem.has(Operand::kPageTable),
                 .values_in_keys = !problem.has(Operand::kV),
                 .fp8_queries = problem.fp8_inputs()};
+  config.decodes = config.gathers && gpu::suits_equal_shares(problem, kStripeRows, 16);
   Variant& variant = config.variant;
   if (variant.element == Element::kFloat32 || config.fp8_queries)
     variant.folded = kernels::Folded::kNothing;
@@ -197,13 +199,14 @@ std::optional<Config> choose_config(const Problem& problem, Pass pass, const Chi
 gpu::KernelSpec spec_of(const Config& config, const std::string& target) {
   constexpr std::array kKernels{"forward", "query_gradient", "key_gradient",
                                 "squares", "squares",        "query_pass"};
-  const auto& [variant, pass, shape, gathers, paged, values_in_keys, fp8_queries, fused] = config;
+  const auto& [variant, pass, shape, gathers, paged, values_in_keys, fp8_queries, fused, decodes] =
+      config;
   const auto& [warps, stripes, slices, columns, stages, staged, resident] = shape;
   const std::string kernel = kKernels.at(static_cast<std::size_t>(pass));
   const std::string spelled =
       gpu::braced(variant, "Pass{" + std::to_string(static_cast<int>(pass)) + "}",
                   gpu::braced(warps, stripes, slices, columns, stages, staged, resident), gathers,
-                  paged, values_in_keys, fp8_queries, fused);
+                  paged, values_in_keys, fp8_queries, fused, decodes);
   return {"foveate_portable_" + kernel,
           gpu::precision_preamble(variant.element) + include("config.hpp") +
               "namespace foveate::portable {\nconstexpr Config kConfig" + spelled + ";\n}\n" +

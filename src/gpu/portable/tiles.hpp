@@ -23,6 +23,9 @@ struct Chip {
 // Nothing if even the smallest tile outgrows the chip's shared memory.
 std::optional<Config> choose_config(const Problem& problem, Pass pass, const Chip& chip);
 
+// The floats in which a fused backward pass sums one head's dQ.
+i64 plane_of_sums(const Problem& problem);
+
 gpu::KernelSpec spec_of(const Config& config, const std::string& target);
 
 }  // namespace foveate::portable

@@ -23,7 +23,7 @@ extern "C" __global__ void __launch_bounds__(kSmallKernelThreads)
   const u32 count = *params.partials.count;
   for (u32 slot = blockIdx.x; slot < count; slot += gridDim.x) {
     if (slot != blockIdx.x) item = params.partials.items[slot];
-    merge_item(params, item);
+    if (item.splits > 1) merge_item(params, item);
   }
 }
 

@@ -49,6 +49,7 @@ struct Config {
   bool values_in_keys = false;
   bool fp8_queries = false;  // like FP8 keys and values, they are widened on their way in
   bool fused = false;        // the key-gradient kernel also adds to dQ
+  bool decodes = false;      // its blocks take equal shares of the batch's keys
 
   FOVEATE_SHARED constexpr Side side() const {
     return pass == Pass::kKeyGradient ? Side::kKey : Side::kQuery;

@@ -3,6 +3,7 @@
 
 #include "kernels/common/row_end.cuh"
 #include "kernels/portable/arithmetic.cuh"
+#include "schedule/equal_shares.hpp"
 
 namespace foveate::portable {
 
@@ -60,8 +61,6 @@ FOVEATE_DEVICE void attend(const ForwardParams& params, const WorkItem& item) {
   each_stripe([&](int stripe) {
     finish_stripe(params, item, stripe, logits[stripe], softmax[stripe], out[stripe]);
   });
-  if (kConfig.gathers && item.splits > 1 && threadIdx.x == 0)
-    params.partials.items[item.slot] = item;
 }
 
 // For the scheduler's warp. Lists a small batch, and tells the merge how many parts there will be.
@@ -81,14 +80,53 @@ FOVEATE_DEVICE schedule::Table* table_of_parts(const ForwardParams& params) {
   return table;
 }
 
-extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.resident)
-    foveate_portable_forward(const __grid_constant__ ForwardParams params) {
-  follow_previous_kernel();
+FOVEATE_DEVICE void attend_to_tiles(const ForwardParams& params) {
   const schedule::Schedule& schedule = params.common.schedule;
   const bool lists = kConfig.gathers && warp_index() == 0;
   each_item(params.common,
             tile_scheduler(schedule, lists ? table_of_parts(params) : schedule.table),
-            [&](const WorkItem& item) { attend(params, item); });
+            [&](const WorkItem& item) {
+              attend(params, item);
+              if (kConfig.gathers && item.splits > 1 && threadIdx.x == 0)
+                params.partials.items[item.slot] = item;
+            });
+}
+
+// A share may end one sequence and begin another, so a block has two places to list parts in.
+FOVEATE_DEVICE void attend_to_share(const ForwardParams& params) {
+  struct Share {
+    const schedule::Schedule& schedule;
+    schedule::EqualShares shares;
+
+    FOVEATE_DEVICE static schedule::Sharing sharing(const schedule::Schedule& of) {
+      return {of.tiling.with(kTileShape), of.batch, static_cast<int>(gridDim.x) / of.tiling.heads};
+    }
+    FOVEATE_DEVICE WorkItem next() { return shares.next(sharing(schedule)); }
+  };
+
+  const schedule::Schedule& schedule = params.common.schedule;
+  const kernels::Partials& partials = params.partials;
+  if (partials.count != nullptr && threadIdx.x == 0) {
+    if (blockIdx.x == 0) *partials.count = 2 * static_cast<int>(gridDim.x);
+    partials.items[blockIdx.x].splits = partials.items[gridDim.x + blockIdx.x].splits = 1;
+  }
+  kernels::WarpTeam team;
+  each_item(params.common, Share{schedule, {Share::sharing(schedule), blockIdx.x, team}},
+            [&](const WorkItem& item) {
+              attend(params, item);
+              if (item.splits > 1 && threadIdx.x == 0)
+                partials.items[(item.split == 0 ? gridDim.x : 0) + blockIdx.x] = item;
+            });
+}
+
+extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.resident)
+    foveate_portable_forward(const __grid_constant__ ForwardParams params) {
+  follow_previous_kernel();
+  if constexpr (kConfig.decodes) {
+    attend_to_share(params);
+  } else {
+    attend_to_tiles(params);
+  }
 }
 
 }  // namespace foveate::portable

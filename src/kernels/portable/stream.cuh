@@ -160,18 +160,17 @@ class Loader {
     }
   }
 
-  FOVEATE_DEVICE void load(const Block& block, const Stage& stage) const {
+  FOVEATE_DEVICE void load(const Block& block, const Stage& stage) {
+    if (kConfig.paged && block.column != looked_up_) look_up(block.column);
     Sources<kColumns> heads;
     Sources<kColumns> values;
     FOVEATE_UNROLL
     for (int i = 0; i < heads.kCount; ++i) {
-      const int column = block.column + heads.row(i);
-      const bool live = column < live_.end && (!kConfig.gathers || column >= live_.begin);
-      rules::Slot slot{0, 0};
-      if (kConfig.paged && live) slot = params_.pages.locate(item_.sequence, column);
+      const bool live = is_live(block.column + heads.row(i));
+      const rules::Slot& slot = slots_[i];
       // Unsigned factors, and a step from row to row, spare most of the 64-bit products.
       const auto source = [&](const char* first, const Input& input) {
-        const bool missing = slot.entry < 0;
+        const bool missing = kConfig.paged && live && !params_.pages.exists(slot.entry);
         const i64 offset =
             kConfig.paged
                 ? wide(slot.entry) * input.batch_stride + wide(slot.row) * input.row_stride
@@ -184,9 +183,27 @@ class Loader {
     }
     stage.heads().fill<kVariant.fp8>(heads);
     if constexpr (kConfig.streams_values()) stage.values().fill<kVariant.fp8>(values);
+    if constexpr (kConfig.paged) look_up(block.column - kColumns);
   }
 
  private:
+  FOVEATE_DEVICE bool is_live(int column) const {
+    return column < live_.end && (!kConfig.gathers || column >= live_.begin);
+  }
+
+  // The page table is read a block ahead, so that the copies needn't wait for it.
+  FOVEATE_DEVICE void look_up(int first) {
+    const rules::Sequence& sequence = item_.sequence;
+    looked_up_ = first;
+    FOVEATE_UNROLL
+    for (int i = 0; i < Sources<kColumns>::kCount; ++i) {
+      const int column = first + Sources<kColumns>::row(i);
+      const rules::PagePlace place = params_.pages.place_of(sequence.k.start + column);
+      const bool wanted = column >= live_.begin && column < live_.end;
+      slots_[i] = {wanted ? params_.pages.page(sequence.kv_batch, place.column) : 0, place.row};
+    }
+  }
+
   FOVEATE_DEVICE static i64 wide(int index) { return static_cast<u32>(index); }
 
   FOVEATE_DEVICE const Input& head_input() const {
@@ -201,6 +218,8 @@ class Loader {
   Range live_;
   const char* heads_;  // the thread's own part of the sequence's first block, or of page 0
   const char* values_;
+  int looked_up_ = -1;
+  rules::Slot slots_[Sources<kColumns>::kCount] = {};  // of that block; their pages may not exist
 };
 
 // What the wave's rows see. A missing page must reach every row, and a fused kernel's warps
@@ -223,7 +242,7 @@ template <class LoadMore, class Use>
 FOVEATE_DEVICE void each_block(const CommonParams& params, const WorkItem& item, LoadMore load_more,
                                Use use) {
   constexpr int kLast = kShape.stages - 1;
-  const Loader loader(params, item);
+  Loader loader(params, item);
   const rules::Reach reach = wave_reach(params, item);
   Walk walk(params, item);
   Block ahead[kShape.stages];

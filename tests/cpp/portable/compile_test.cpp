@@ -40,6 +40,11 @@ Problem decoding(Problem problem, foveate_dtype cache = 0) {
   return problem;
 }
 
+Problem splitting(Problem problem) {
+  problem.splits = 4;
+  return problem;
+}
+
 Problem with_every_rule(Problem problem) {
   for (const Operand rule : {Operand::kMask, Operand::kBias, Operand::kAlibiSlopes})
     problem.layouts[rule].present = true;
@@ -78,6 +83,7 @@ std::vector<Case> cases() {
       {"sm_90a", "float32", training(128, FOVEATE_FLOAT32), kKeyGradient},
       {"sm_100", "forward", training(256), kForward},
       {"sm_120", "decode", decoding(bfloat), kForward},
+      {"sm_89", "split", splitting(decoding(bfloat)), kForward},
       {"gfx90a", "forward", bfloat, kForward},
       {"gfx90a", "dq", training(64), kQueryGradient},
       {"gfx942", "dk", bfloat, kKeyGradient},

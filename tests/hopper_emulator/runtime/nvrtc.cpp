@@ -67,6 +67,10 @@ std::string compile(const Program& program) {
     command.insert(command.end(),
                    {"-I", DEVICE_FOLDER, "-I", folder / "include", "-include", "prelude.hpp"});
   }
+  // The prelude comes before the source's own definition, and depends on it.
+  if (program.files.at("kernel.cpp").find("#define FOVEATE_FLOAT32") != std::string::npos) {
+    command.emplace_back("-DFOVEATE_FLOAT32=");
+  }
   // A finding ends the process, as an illegal instruction.
   if (switched_on("FOVEATE_EMULATOR_SANITIZE")) {
     command.insert(
