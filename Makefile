@@ -11,6 +11,9 @@ IN_VENV := env -u PYTHONPATH -u PYTHONDONTWRITEBYTECODE PATH="$$PWD/.venv/bin:$$
 PYTEST := -m pytest --numprocesses auto --maxprocesses 8
 export CMAKE_PREFIX_PATH := $(CURDIR)/build/googletest/usr:$(CMAKE_PREFIX_PATH)
 
+# The GPU tests of kernels, without those of the commands and the examples.
+CONFORMANCE := -m gpu $(patsubst %,--ignore=tests/python/test_%.py,bench built_kernels cli example serve_gpt2)
+
 sources = $(wildcard $(shell git ls-files --cached --others --exclude-standard $(1)))
 CXX_SOURCES = $(call sources,'*.c' '*.h' '*.cpp' '*.hpp' '*.cu' '*.cuh')
 
@@ -90,16 +93,17 @@ test-gpu: gpu build-in-place
 
 test-portable: export FOVEATE_PORTABLE := 1
 test-portable: gpu build-in-place
-	$(PYTHON) $(PYTEST) -m gpu $(ARGS)
-	FOVEATE_TARGET=compute_86 FOVEATE_SHARED_LIMIT=101376 $(PYTHON) $(PYTEST) -m gpu $(ARGS)
-	FOVEATE_TARGET=compute_75 FOVEATE_SHARED_LIMIT=65536 $(PYTHON) $(PYTEST) -m gpu $(ARGS)
+	$(PYTHON) $(PYTEST) $(CONFORMANCE) $(ARGS)
+	FOVEATE_TARGET=compute_86 FOVEATE_SHARED_LIMIT=101376 $(PYTHON) $(PYTEST) $(CONFORMANCE) $(ARGS)
+	FOVEATE_TARGET=compute_75 FOVEATE_SHARED_LIMIT=65536 $(PYTHON) $(PYTEST) $(CONFORMANCE) $(ARGS)
 
-# PyTorch's allocator would hide a stray access inside one of its large blocks. API errors are left
-# out, as PyTorch provokes some on purpose and Foveate checks its own.
+# A subset that covers each kernel, and the whole suite for caches and split keys. PyTorch's
+# allocator would hide a stray access inside one of its large blocks. API errors are left out, as
+# PyTorch provokes some on purpose and Foveate checks its own.
 memcheck: gpu build-in-place
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \
-		--padding 256 --report-api-errors no --launch-timeout 300 \
-		$(PYTHON) -m pytest -m sanitizer $(ARGS)
+		--padding 256 --report-api-errors no --launch-timeout 300 --target-processes all \
+		--kernel-name kns=foveate $(PYTHON) $(PYTEST) -m 'gpu and sanitizer' $(ARGS)
 
 build-in-place:
 	cmake --preset dev -DPython_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')"

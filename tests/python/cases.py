@@ -4,12 +4,15 @@ import dataclasses
 import itertools
 import math
 import mmap
+import os
 
 import torch
 
 from planes import Plane
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+# sm_75 has no bf16, and would skip most cases.
+USUAL_DTYPE = DTYPES[os.environ.get("FOVEATE_TARGET") == "compute_75"]
 # Fields of a case that turn on every feature.
 EVERYTHING = {
     "softcap": 2.0,
@@ -62,7 +65,7 @@ class Case:
     kv_heads: int = 2
     dim: int = 64
     dim_v: int | None = None
-    dtype: torch.dtype = torch.bfloat16
+    dtype: torch.dtype = USUAL_DTYPE
     causal: bool = False
     window: tuple[int | None, int | None] | None = None
     chunk: int | None = None

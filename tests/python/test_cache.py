@@ -13,6 +13,8 @@ from foveate._options import make_options
 from harness import assert_all, assert_same_bits
 from planes import Plane
 
+pytestmark = pytest.mark.sanitizer
+
 LENGTHS = (13, 300, 64, 129)
 # A prefill chunk, single tokens, speculative steps, an idle request and a whole prompt.
 MIXED = mixed((150, 1, 4, 0, 1, 7, 70), (411, 260, 65, 30, 1, 135, 70), margins=(0, 3))
@@ -265,7 +267,7 @@ def test_any_strides_beside_the_cache(device):
 def test_out_is_written_in_place(device, shift):
     before = decode(LENGTHS, len_q=2, append=True).call()
     call = before.copy(device)
-    buffer = torch.full((4, 2, 4, 80), 7.0, dtype=torch.bfloat16, device=device)
+    buffer = torch.full((4, 2, 4, 80), 7.0, dtype=before.case.dtype, device=device)
     out = buffer[..., shift : shift + 64]
     results = call.run(out=out)
     assert results["out"] is out

@@ -9,6 +9,8 @@ from foveate import _launch
 from harness import GPU_BACKEND, assert_all
 from planes import Plane
 
+pytestmark = pytest.mark.sanitizer
+
 INT32_MAX = 2**31 - 1
 SHARED = {"append": True, "rows": True, "leftpad": (0, 20, 3), "spare": 0}
 # Sequence 1 is the one to spoil. It is the longest, and its append fills the cache's 320 slots.

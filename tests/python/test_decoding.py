@@ -11,6 +11,8 @@ from cases import dense
 from foveate import _launch
 from harness import check
 
+pytestmark = pytest.mark.sanitizer
+
 LENGTHS = (1500, 3, 0, 257, 128)
 
 
@@ -20,7 +22,6 @@ def check_decoded(case, device):
     assert "decoding" in plans[-1]
 
 
-@pytest.mark.sanitizer
 @pytest.mark.parametrize(
     "changes",
     [

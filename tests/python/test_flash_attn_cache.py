@@ -1,6 +1,7 @@
 """FlashAttention's functions over a KV cache, in each release's form."""
 
 import math
+import os
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ import flash_contract as contract
 from flash_contract import DIM, HEADS, KV_HEADS, assert_accurate, integers, normal
 from foveate import _native, flash_attn
 from foveate.flash_attn import flash_attn_interface, v2_5, v3
+
+pytestmark = pytest.mark.sanitizer
 
 CAPACITY = 160
 PAGE = 16
@@ -286,6 +289,9 @@ def test_one_split_asks_for_batch_invariance(num_splits, invariant, monkeypatch)
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif(
+    "PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ, reason="a capture needs PyTorch's allocator"
+)
 def test_a_captured_decoding_step_follows_new_lengths():
     q, both = normal("cuda", 3, 1, HEADS, DIM), caches("cuda")
     k_pages, v_pages, table = paged(both, LENGTHS)

@@ -106,7 +106,7 @@ def test_softcap_from_linear_to_saturated(backend, softcap, scale):
 
 
 def test_softcap_bounds_huge_scores(backend):
-    inputs = DENSE.inputs(backend)
+    inputs = DENSE.but(dtype=torch.bfloat16).inputs(backend)
     q, k = inputs.q * 1e15, inputs.k * 1e15
     out, lse = foveate.attention(q, k, torch.ones_like(k), softcap=30.0, return_lse=True)
     assert_all((out.double() - 1).abs() <= unit_of_rounding(1, q.dtype), "an output of 1")
@@ -140,7 +140,7 @@ def test_extreme_sinks(backend):
 
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float64])
 def test_sinks_and_slopes_in_any_float_dtype(device, stored):
-    case = DENSE.but(sinks=True, alibi="bh")
+    case = DENSE.but(sinks=True, alibi="bh", dtype=torch.bfloat16)
     inputs = case.inputs(device)
     inputs.rules = {name: x.to(stored) for name, x in inputs.rules.items()}
     check(case, device, inputs)

@@ -12,6 +12,8 @@ from cases import dense, packed
 from foveate import _launch
 from harness import assert_all, assert_same_bits, check, expect, unit_of_rounding
 
+pytestmark = pytest.mark.sanitizer
+
 SKEWED = decode((2100, 3, 0, 700, 129))
 MIXED = mixed((1, 140, 4, 1, 0), (1300, 600, 700, 2, 40))
 
@@ -56,7 +58,7 @@ def test_wide_heads_without_a_cache(device, dim, dim_v):
 
 @pytest.mark.parametrize("size", [1e4, 1e17])
 def test_split_weights_sum_to_one_at_huge_scores(backend, size):
-    inputs = dense(1, 3, 900).inputs(backend)
+    inputs = dense(1, 3, 900, dtype=torch.bfloat16).inputs(backend)
     q, k = inputs.q * size, inputs.k * size
     for keys in (k, k[:, :1].repeat(1, 900, 1, 1)):  # In the second, the parts tie.
         out = foveate.attention(q, keys, torch.ones_like(k), splits=3)
