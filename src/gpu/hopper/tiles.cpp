@@ -107,8 +107,6 @@ void shape_lazily(const Problem& problem, ForwardConfig& config) {
   Shape& shape = config.shape;
   shape.groups = groups_for(problem, variant, Side::kQuery, 1.25);
   if (variant.fp8) {
-    // Its products are short, so dim 128 is worth the narrower block that a third group needs.
-    if (variant.head_dim == 128) shape.groups = 3;
     shape.columns = variant.head_dim == kPanelColumns ? 128 : 96;
     return;
   }
@@ -132,6 +130,12 @@ ForwardConfig boxed_config(const Problem& problem) {
       .shape = {2, columns_for(variant, padded(variant.value_dim) / 2, 12), 1, 2, 2},
       .fp8_stages = variant.fp8 ? 2 : 0,
       .lazy = !variant.dropout && variant.bias == Access::kNone && !variant.skips()};
+  if (variant.fp8 && variant.head_dim == 128 && variant.plain()) {
+    // FP8's products are so short that a third group is worth more, and there isn't room for both.
+    config.lazy = false;
+    config.shape.groups = 3;
+    config.shape.columns = 128;
+  }
   if (config.lazy) shape_lazily(problem, config);
   narrow_to_fit(config);
   // With FP8, the spare warps are busy turning V.

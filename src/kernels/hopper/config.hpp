@@ -93,13 +93,20 @@ struct ForwardConfig {
   FOVEATE_SHARED constexpr int q_tile_dim() const {
     return variant.head_dim / (fp8_products() ? 2 : 1);
   }
-  // Lazy groups finish a tile at different times, so each has a buffer of Q to itself.
-  FOVEATE_SHARED constexpr int q_parts() const { return lazy ? shape.groups : 1; }
+  // An eager group's steps then don't overlap, which leaves the registers for the third.
+  FOVEATE_SHARED constexpr bool serial() const { return !lazy && shape.groups == 3; }
+  // Whether a group passes over the blocks that its own rows don't see.
+  FOVEATE_SHARED constexpr bool passes_over() const { return lazy || serial(); }
+  // Such groups finish a tile at different times, so each has a buffer of Q to itself.
+  FOVEATE_SHARED constexpr int q_parts() const { return passes_over() ? shape.groups : 1; }
   FOVEATE_SHARED constexpr int rows() const { return (halved ? 1 : shape.groups) * kGroupRows; }
   FOVEATE_SHARED constexpr schedule::TileShape tile() const {
-    return {
-        Side::kQuery, siblings ? kGroupRows : rows(), shape.columns,
-        gathered,     siblings ? shape.groups : 1,    lazy && shape.groups == 3 ? kGroupRows : 0};
+    return {.side = Side::kQuery,
+            .rows = siblings ? kGroupRows : rows(),
+            .columns = shape.columns,
+            .gathers = gathered,
+            .siblings = siblings ? shape.groups : 1,
+            .grain = shape.groups == 3 ? kGroupRows : 0};
   }
   FOVEATE_SHARED constexpr Warps warps() const {
     return {shape.groups, variant.fp8 && gathered ? 2 : 1, gathered || variant.skips()};

@@ -10,7 +10,7 @@ struct Producers {
     u32 count = 0;
     KeyBlocks::serve<kConfig.tile()>(
         shared.work, params.common, [&](const schedule::WorkItem& item) {
-          if constexpr (kConfig.lazy)
+          if constexpr (kConfig.passes_over())
             find_reaches(shared.reaches[count++ % WorkQueue::kDepth], params, item);
         });
   }

@@ -54,20 +54,6 @@ class Consumer : Steps<kernels::LazySoftmax<kWeight>> {
     store(work, finish);
   }
 
-  // The keys that the group's rows see.
-  FOVEATE_DEVICE Range reach(const Work& work) const {
-    const Range seen = shared_.reaches[work.count() % WorkQueue::kDepth][warp_ / 4];
-    return {ptx::uniform(seen.begin), ptx::uniform(seen.end)};
-  }
-
-  FOVEATE_DEVICE void pass_over_block(const Work& work) {
-    turns_.take();
-    turns_.pass();
-    shared_.keys.ring.skip(step_);
-    if (--blocks_left_ == 0) shared_.q_ring.release(q_use(work));
-    shared_.values.ring.skip(step_++);
-  }
-
   // From the first block's running product to the last block's weights.
   FOVEATE_DEVICE void add_blocks(Scores& scores, const Work& work) {
     --blocks_left_;

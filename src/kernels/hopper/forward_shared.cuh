@@ -52,7 +52,7 @@ struct Shared {
   BuffersAfter<decltype(blocks), schedule::SmallTable, kConfig.gathered ? 1 : 0> table;
   Ring<kShape.tile_stages * kQueryParts> q_ring;
   WorkQueue work;
-  Range reaches[WorkQueue::kDepth][kShape.groups];  // the keys that each lazy group sees
+  Range reaches[WorkQueue::kDepth][kShape.groups];  // the keys that each group sees
 
   FOVEATE_DEVICE void init() {
     q_ring.init(kConfig.gathered ? 32 : 1, kShape.consumer_warps() / kQueryParts);

@@ -48,10 +48,10 @@ class Steps {
     return kernels::both([&](int half) { return row(item, kernels::thread_row(half)); });
   }
 
-  // A top weight of 64 uses most of the range of e4m3, and leaves room for larger ones.
+  // The top weight is 256 to use the range of e4m3, or 64 to leave room for larger ones.
   FOVEATE_DEVICE kernels::Units units() const {
     kernels::Units units = logits_.units();
-    units.lift = kFp8Products ? 6 : 0;
+    units.lift = !kFp8Products ? 0 : kConfig.lazy ? 6 : 8;
     return units;
   }
 
@@ -70,6 +70,20 @@ class Steps {
     logits_.begin(item.visibility(params_.common.schedule.tiling.band), mine, item.columns);
     logits_.enter(item.sequence, {{mine[0].position.head, mine[1].position.head}});
     softmax_.begin();
+  }
+
+  // The keys that the group's rows see.
+  FOVEATE_DEVICE Range reach(const Work& work) const {
+    const Range seen = shared_.reaches[work.count() % WorkQueue::kDepth][warp_ / 4];
+    return {ptx::uniform(seen.begin), ptx::uniform(seen.end)};
+  }
+
+  FOVEATE_DEVICE void pass_over_block(const Work& work) {
+    turns_.take();
+    turns_.pass();
+    shared_.keys.ring.skip(step_);
+    if (--blocks_left_ == 0) shared_.q_ring.release(q_use(work));
+    shared_.values.ring.skip(step_++);
   }
 
   // Gathered rows arrive by ordinary copies, which wgmma sees only after a fence.
@@ -196,8 +210,8 @@ class Steps {
   Shared& shared_;
   const ForwardParams& params_;
   int warp_;
-  // A softcap keeps the tensor cores waiting anyway, and turns only add to that.
-  Turns<kConfig.lazy && kVariant.softcap ? 1 : kShape.groups> turns_;
+  // These keep the tensor cores waiting anyway, and turns only add to that.
+  Turns<kConfig.serial() || (kConfig.lazy && kVariant.softcap) ? 1 : kShape.groups> turns_;
   u32 step_ = 0;  // the block whose weights wait for their values
   int blocks_left_ = 0;
   int first_key_ = 0;
