@@ -99,11 +99,14 @@ test-portable: gpu build-in-place
 
 # A subset that covers each kernel, and the whole suite for caches and split keys. PyTorch's
 # allocator would hide a stray access inside one of its large blocks. API errors are left out, as
-# PyTorch provokes some on purpose and Foveate checks its own.
+# PyTorch provokes some on purpose and Foveate checks its own. Each shard has a sanitizer to
+# itself, as pytest's own workers don't start under one.
+SHARDS ?= 8
 memcheck: gpu build-in-place
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \
-		--padding 256 --report-api-errors no --launch-timeout 300 --target-processes all \
-		--kernel-name kns=foveate $(PYTHON) $(PYTEST) -m 'gpu and sanitizer' $(ARGS)
+	seq $(SHARDS) | xargs -P $(SHARDS) -I{} env FOVEATE_TEST_SHARD={}/$(SHARDS) \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \
+		--padding 256 --report-api-errors no --launch-timeout 300 \
+		$(PYTHON) -m pytest -m 'gpu and sanitizer' $(ARGS)
 
 build-in-place:
 	cmake --preset dev -DPython_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')"

@@ -13,6 +13,7 @@ import contextlib
 import json
 import math
 import os
+import zlib
 
 import pytest
 import torch
@@ -23,6 +24,8 @@ from harness import GPU_BACKEND, skipping_other_chips_tests
 INSTRUCTION_SETS = ("generic", "avx2", "avx512", "avx512_bf16", "amx")
 GPU = pytest.param(GPU_BACKEND, marks=pytest.mark.gpu)
 GPU_TIMEOUT_SECONDS = 45
+# As in 3/8: this process runs the third eighth of the tests.
+SHARD, SHARDS = map(int, os.environ.get("FOVEATE_TEST_SHARD", "1/1").split("/"))
 
 
 def pytest_configure(config):
@@ -38,7 +41,7 @@ def pytest_configure(config):
     # Tests that compile kernels are neighbours, so handing them out in runs would idle workers.
     if getattr(config.option, "maxschedchunk", 1) is None:
         config.option.maxschedchunk = 1
-    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")) * SHARDS
     torch.set_num_threads(max(1, torch.get_num_threads() // workers))
 
 
@@ -60,7 +63,7 @@ def pytest_collection_modifyitems(config, items):
             seconds = config.getoption("timeout") or GPU_TIMEOUT_SECONDS
             item.add_marker(pytest.mark.timeout(seconds, method="thread"))
         kept.append(item)
-    items[:] = kept
+    items[:] = [x for x in kept if zlib.crc32(x.nodeid.encode()) % SHARDS == SHARD - 1]
 
 
 def pytest_runtest_setup(item):

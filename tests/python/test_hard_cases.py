@@ -19,6 +19,7 @@ def test_packed_dout_with_offsets_past_32_bits(gpu):
     # Used lengths keep the work small; the sequences still start where 32 bits run out.
     spans = (225304, 185319, 300)
     compact = packed((300,) * 3, (300,) * 3, heads=16, kv_heads=1, dim=96, causal=True)
+    compact = compact.but(dtype=torch.bfloat16)
     case = compact.but(spans_q=spans, used_q=(300,) * 3)
     rows = torch.cat([torch.arange(r.start, r.stop) for _, r, _ in case.sequences()]).to(gpu)
     small = compact.inputs(gpu)
