@@ -34,7 +34,7 @@ def pytest_configure(config):
         "skips without one, or fails if FOVEATE_REQUIRE_GPU=1",
         "cpu_only: left out on a GPU, where it would compile kernels for little gain",
         "large: takes several GB of memory or address space",
-        "sanitizer: `make memcheck` runs these: all of caches and splits, and a few of each kernel",
+        "sanitizer: `make memcheck` runs these: the cache and split files, a few of each kernel",
     ):
         config.addinivalue_line("markers", marker)
 
