@@ -178,7 +178,7 @@ class Probe {
 std::vector<Sizes> surveyed_sizes() {
   std::vector<Sizes> all;
   for (const i64 sequences : {1, 3, 300}) {
-    for (const i64 len_q : {1, 4, 16, 48, 128, 192, 6144}) {
+    for (const i64 len_q : {0, 1, 4, 16, 48, 128, 192, 6144}) {
       for (const i64 len_k : {i64{128}, i64{192}, i64{49152}}) {
         all.push_back({sequences, len_q, len_k, 1, 1});
         all.push_back({sequences, len_q, len_k, 32, 4});

@@ -165,6 +165,25 @@ TEST(Survey, ListsEveryKernelThatRandomProblemsTake) {
   EXPECT_GT(checked, kRounds / 3);
 }
 
+TEST(Survey, ListsTheKernelOfAProblemWithoutQueries) {
+  Problem problem;
+  problem.device_type = FOVEATE_DEVICE_CUDA;
+  problem.dtype = FOVEATE_BFLOAT16;
+  problem.sequences = problem.heads = problem.kv_heads = 1;
+  problem.rows_k = 100;
+  problem.head_dim = problem.value_dim = 128;
+  problem.scores.scale = 0.1F;
+  for (const Operand input : {kQ, kK, kV}) {
+    problem.layouts[input] = {.present = true, .dtype = FOVEATE_FLOAT8_E4M3};
+  }
+  const auto listed = kernels_of(parse_variant(variant_of(problem).text()), "sm_86");
+  gpu::Rehearsal rehearsal(
+      std::ranges::find(gpu_architectures(), "sm_86", &Architecture::name)->typical);
+  ASSERT_TRUE(plans(problem));
+  for (const gpu::KernelSpec& spec : rehearsal.kernels)
+    EXPECT_TRUE(listed.contains(spec)) << spec.source;
+}
+
 TEST(Survey, NamesEachArchitectureAsALibraryWillFindIt) {
   for (const Architecture& architecture : gpu_architectures()) {
     const gpu::Rehearsal rehearsal(architecture.typical);
