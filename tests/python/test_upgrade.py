@@ -1,6 +1,7 @@
-"""`foveate upgrade`, on what release 0.1.0 built. test_built_kernels.py runs the results."""
+"""`foveate upgrade`, on what earlier releases built. test_built_kernels.py runs the results."""
 
 import json
+import lzma
 import shutil
 from pathlib import Path
 
@@ -104,7 +105,8 @@ def test_an_output_folder_leaves_the_original(old, current, tmp_path):
 def test_format_2_needs_only_the_bundle_under_any_name(current, tmp_path):
     good = (current / "merging.bundle").read_bytes()
     deployed, link = tmp_path / "kernels.bin", tmp_path / "link"
-    deployed.write_bytes(good.replace(f"release {foveate.__version__}".encode(), b"release 0.1.9"))
+    released = FIXTURES / "built-by-0.2.0/merging.bundle.xz"
+    deployed.write_bytes(lzma.decompress(released.read_bytes()))
     link.symlink_to(deployed)
     assert upgrade(link) == 0
     assert deployed.read_bytes() == good
