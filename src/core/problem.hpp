@@ -139,6 +139,11 @@ struct Problem {
     return packed || cached() || has(Operand::kSeqlensQ) || has(Operand::kSeqlensK);
   }
   bool cached() const { return has(Operand::kCacheSeqlens); }
+  // A sequence of the batch's mean lengths, counting any padding.
+  rules::Visibility mean_sequence() const {
+    const int parts = packed ? greater(sequences, 1) : 1;
+    return {band, rows_q / parts, rows_k / parts};
+  }
   // Whether q, k and v are all FP8. There is then no cache.
   bool fp8_inputs() const { return layouts[Operand::kQ].dtype == FOVEATE_FLOAT8_E4M3; }
   bool fp8_cache() const {

@@ -17,7 +17,7 @@ inline bool repays_fusing(const Problem& problem, int fewest_keys, i64 sum_float
   const int sequences = problem.packed ? greater(ceil_div(problem.sequences, 2), 1) : 1;
   const rules::Visibility typical{problem.band, problem.rows_q / sequences,
                                   problem.rows_k / sequences};
-  return typical.partners(Side::kQuery, typical.len_q / 2).size() >= fewest_keys;
+  return typical.typical_partners(Side::kQuery) >= fewest_keys;
 }
 
 }  // namespace foveate::gpu

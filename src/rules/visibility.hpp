@@ -57,6 +57,11 @@ struct Visibility {
     return {positions.begin - shift, positions.end - shift};
   }
 
+  // How many partners the middle row has, for estimates of cost.
+  FOVEATE_SHARED constexpr int typical_partners(Side side) const {
+    return partners(side, length(side) / 2).size();
+  }
+
   // Rows past the length are left out: what a kernel computes for them is never stored.
   FOVEATE_SHARED constexpr Reach reach(Side side, Range rows) const {
     const int end = lesser(rows.end, length(side));

@@ -64,6 +64,7 @@ QUICK = {
     "test_scores_that_rise_in_some_rows_only",
     "test_split_counts_with_a_cache",
     "test_stale_slots_and_rows_without_keys",
+    "test_the_tallest_tile_briefly",
     "test_the_sequence_at_fault_appends_nothing_and_gives_nan",
     "test_windows_and_chunks",
 }

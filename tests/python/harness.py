@@ -63,6 +63,12 @@ def skipping_other_chips_tests():
         raise
 
 
+def multiprocessors_of(device):
+    """A GPU that isn't a CUDA device is the emulator."""
+    cuda = torch.device(device).type == "cuda"
+    return torch.cuda.get_device_properties(0).multi_processor_count if cuda else 3
+
+
 def fixed_dropout_state(state):
     """Stands in for PyTorch's generators, which differ between devices."""
     if state is None:

@@ -7,14 +7,13 @@ import torch
 
 from cases import dense
 from foveate import _launch
-from harness import expect, run
+from harness import expect, multiprocessors_of, run
 
 
 def check_relayed(case, device):
     """Repeats the case until it fills the GPU several times."""
     small = case.inputs("cpu")
-    cuda = torch.device(device).type == "cuda"
-    blocks = torch.cuda.get_device_properties(0).multi_processor_count if cuda else 3
+    blocks = multiprocessors_of(device)
     tiles = math.ceil(case.spans_k[0] / 128)
     copies = math.ceil(4 * (blocks / tiles + 2) / (len(case.spans_k) * case.kv_heads))
     inputs = small.to(device)

@@ -52,6 +52,7 @@ def test_scores_that_rise_in_some_rows_only(device, dim):
     slopes = torch.tensor([0, 0, 5, -30, 20, 0, 60, 0, 0]).repeat_interleave(23)[:200]
     raise_scores(case, inputs, slopes, torch.linspace(1, 0, 700))
     check(case, device, inputs)
+    check(case, device, inputs, batch_invariant=True)  # which takes the tiles of long sequences
 
 
 @pytest.mark.parametrize("dim", [64, 128])
@@ -75,3 +76,4 @@ def test_fp8_weights_never_saturate(device, dim, slope):
     k[..., 0] = torch.linspace(4, 0, 600)[:, None]
     call.inputs.q, call.inputs.k = q.to(fp8_oracle.FP8), k.to(fp8_oracle.FP8)
     fp8_oracle.check(call, device)
+    fp8_oracle.check(call, device, batch_invariant=True)

@@ -110,6 +110,13 @@ def test_rows_without_keys(backend, case):
     assert_all(lse[:, :130].isneginf(), "an LSE of -inf")
 
 
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+@pytest.mark.parametrize("dim", [128, 256])
+def test_a_row_with_one_key_has_no_gradient(device, dim, dtype):
+    for seed in range(3):
+        check(dense(1, 300, 300, dim=dim, dtype=dtype, window=(0, 0), seed=seed), device)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("row", [0, 199])
 @pytest.mark.parametrize("name", ["q", "k", "v", "dout"])

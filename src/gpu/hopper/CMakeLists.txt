@@ -3,6 +3,7 @@ target_sources(foveate_host PRIVATE
   backward.cpp
   decode.cpp
   forward.cpp
+  lazy_shape.cpp
   operands.cpp
   query_passes.cpp
   specs.cpp

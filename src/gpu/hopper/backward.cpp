@@ -142,7 +142,9 @@ class BackwardPlan final : public Plan {
             .dout = operands.map(kDout, queries),
             .dk = operands.direct<u16>(kDk),
             .dv = operands.direct<u16>(kDv),
-            .ends = passes_ ? passes_->bind(operands, rows) : QueryEnds{rows, {}, {}, 0, {}}};
+            .ends = passes_ ? passes_->bind(operands, rows) : QueryEnds{rows, {}, {}, 0, {}},
+            .dk_map = passes_ ? operands.map(kDk, kGroupRows) : TensorMap{},
+            .dv_map = passes_ ? operands.map(kDv, kGroupRows) : TensorMap{}};
   }
 
   Problem problem_;

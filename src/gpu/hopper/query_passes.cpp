@@ -22,8 +22,7 @@ schedule::Relay relay_for(const Problem& problem, const KeyGradientConfig& confi
   const int wave = ceil_div(static_cast<int>(key_tiles.blocks()), tiles);
   const int units = problem.sequences * problem.kv_heads;
   // Short sequences at dim 128 keep memory busy as it is, and gain nothing.
-  const rules::Visibility visibility{problem.band, problem.rows_q, problem.rows_k};
-  const int keys = visibility.partners(Side::kQuery, problem.rows_q / 2).size();
+  const int keys = problem.mean_sequence().typical_partners(Side::kQuery);
   if (units < 3 * (wave + 1) || (problem.head_dim > kPanelColumns && keys < 1536)) return {};
   const int slabs = gpu::checked_items(slabs_a_head(problem), problem.group_size());
   return {.units = units,

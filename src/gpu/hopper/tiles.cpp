@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "gpu/fusing.hpp"
+#include "gpu/hopper/lazy_shape.hpp"
 #include "gpu/hopper/operands.hpp"
 #include "gpu/hopper/query_passes.hpp"
 #include "gpu/planned_schedule.hpp"
@@ -17,8 +18,6 @@ namespace {
 Variant variant_of(const Problem& problem, Access best) {
   return gpu::variant_of(problem, boxable_bias(problem) ? best : Access::kDirect, best);
 }
-
-int widest(const Variant& variant) { return std::max(variant.head_dim, variant.value_dim); }
 
 bool reads_directly(const Variant& variant) {
   return variant.bias == Access::kDirect || variant.mask == Access::kDirect;
@@ -55,22 +54,16 @@ int columns_for(const Variant& variant, int sums, int per_16_columns) {
   return std::min(128, (registers - sums) / per_16_columns * 16);
 }
 
-// A sequence of the batch's mean lengths.
-rules::Visibility typical_sequence(const Problem& problem) {
-  const int sequences = problem.packed ? std::max(problem.sequences, 1) : 1;
-  return {problem.band, problem.rows_q / sequences, problem.rows_k / sequences};
-}
-
-// At small dims the softmax outlasts the products, and a third group makes each block `gain` times
-// as fast. Its taller tile wastes more rows at a sequence's end and more of a band's edge.
+// In backward at small dims the softmax outlasts the products, and a third group makes each block
+// `gain` times as fast. Its taller tile wastes more rows at a sequence's end and more of a band's
+// edge.
 int groups_for(const Problem& problem, const Variant& variant, Side side, double gain) {
-  if (widest(variant) > 64 || !variant.plain()) return 2;
-  const rules::Visibility typical = typical_sequence(problem);
+  if (variant.widest() > 64 || !variant.plain()) return 2;
+  const rules::Visibility typical = problem.mean_sequence();
   const int rows = typical.length(side);
   const auto work = [&](int tile) {
     const int edge = problem.band.hides_nothing() ? 0 : tile;
-    return static_cast<double>(round_up(rows, tile)) *
-           (typical.partners(side, rows / 2).size() + edge);
+    return static_cast<double>(round_up(rows, tile)) * (typical.typical_partners(side) + edge);
   };
   return work(3 * kGroupRows) < gain * work(2 * kGroupRows) ? 3 : 2;
 }
@@ -99,63 +92,41 @@ bool gathers(const Problem& problem, int multiprocessors) {
          (long_keys && (decodes || !fills_the_gpu));
 }
 
-// The groups and the block of the lazy loop. The block's width decides the bits, so with
-// batch_invariant it depends on the variant alone; and never on the keys' count, which may be a
-// capacity.
-void shape_lazily(const Problem& problem, ForwardConfig& config) {
-  const Variant& variant = config.variant;
-  Shape& shape = config.shape;
-  shape.groups = groups_for(problem, variant, Side::kQuery, 1.25);
-  if (variant.fp8) {
-    shape.columns = variant.head_dim == kPanelColumns ? 128 : 96;
-    return;
-  }
-  // With the widest values, 80 keys would fit, but a third buffer of 64 is worth more.
-  shape.columns = padded(variant.value_dim) > 192 ? 64 : 128;
-  const int rows = typical_sequence(problem).length(Side::kQuery);
-  const int keys =
-      rules::Visibility{problem.band, rows, rows}.partners(Side::kQuery, rows / 2).size();
-  const bool uneven = problem.ragged() || !problem.band.hides_nothing();
-  if (uneven && keys < 256 && !problem.batch_invariant && widest(variant) > kPanelColumns) {
-    // Most of such a batch is edges, where small tiles waste the least.
-    shape.columns = 64;
-    config.siblings = problem.group_size() % shape.groups == 0;
-  }
-}
-
-ForwardConfig boxed_config(const Problem& problem) {
+ForwardConfig boxed_config(const Problem& problem, int multiprocessors) {
   const Variant variant = variant_of(problem, Access::kStaged);
   ForwardConfig config{
       .variant = variant,
       .shape = {2, columns_for(variant, padded(variant.value_dim) / 2, 12), 1, 2, 2},
       .fp8_stages = variant.fp8 ? 2 : 0,
       .lazy = !variant.dropout && variant.bias == Access::kNone && !variant.skips()};
-  if (variant.fp8 && variant.head_dim == 128 && variant.plain()) {
-    // FP8's products are so short that a third group is worth more, and there isn't room for both.
-    config.lazy = false;
-    config.shape.groups = 3;
-    config.shape.columns = 128;
-  }
-  if (config.lazy) shape_lazily(problem, config);
+  if (config.lazy) shape_lazily(problem, multiprocessors, config);
   narrow_to_fit(config);
   // With FP8, the spare warps are busy turning V.
-  config.stage_output = !variant.fp8;
-  config.stage_output = config.stage_output && fits(config);
+  ForwardConfig staged = config;
+  staged.stage_output = true;
+  if (!variant.fp8 && fits(staged)) config = staged;
   Shape& shape = config.shape;
-  raise_if_room(config, {&shape.tile_stages, &shape.head_stages,
-                         variant.fp8 ? &config.fp8_stages : &shape.value_stages});
+  if (shape.groups > 2) {
+    // They drift apart by several blocks.
+    raise_if_room(config, {&shape.head_stages, &shape.value_stages, &shape.head_stages,
+                           &shape.value_stages, &shape.tile_stages});
+  } else {
+    raise_if_room(config, {&shape.tile_stages, &shape.head_stages});
+    if (!variant.fp8) raise_if_room(config, {&shape.value_stages});
+  }
+  if (variant.fp8) raise_if_room(config, {&config.fp8_stages});
   return config;
 }
 
 ForwardConfig gathered_config(const Problem& problem) {
   const Variant variant = variant_of(problem, Access::kDirect);
   const bool own_values = problem.has(Operand::kV);
-  const bool narrow = variant.fp8 || reads_directly(variant) || widest(variant) > 128;
-  const int columns = widest(variant) > kMostDim ? 32 : narrow ? 64 : 128;
+  const bool narrow = variant.fp8 || reads_directly(variant) || variant.widest() > 128;
+  const int columns = variant.widest() > kMostDim ? 32 : narrow ? 64 : 128;
   // In a packed batch, one sequence may have nearly all the tokens.
   const i64 most_tokens = problem.rows_q - (problem.packed ? problem.sequences - 1 : 0);
   const bool tall = most_tokens * gpu::pack_of(problem) > kGroupRows && !variant.fp8 &&
-                    widest(variant) <= kMostDim;
+                    variant.widest() <= kMostDim;
   const bool halved = variant.value_dim > kMostDim;
   ForwardConfig config{
       .variant = variant,
@@ -181,11 +152,11 @@ ForwardConfig gathered_config(const Problem& problem) {
 
 std::optional<KeyGradientConfig> fused_config(const Problem& problem, const Variant& variant) {
   // The two kernels each do the work of the softmax and the rules, which weighs more at small dims.
-  const int fewest_keys = widest(variant) <= kPanelColumns ? 384 : variant.plain() ? 768 : 512;
+  const int fewest_keys = variant.widest() <= kPanelColumns ? 384 : variant.plain() ? 768 : 512;
   const bool narrow = variant.head_dim <= kPanelColumns;
-  if (!gpu::repays_fusing(problem, fewest_keys, sum_floats(problem)) || widest(variant) > 128 ||
+  if (!gpu::repays_fusing(problem, fewest_keys, sum_floats(problem)) || variant.widest() > 128 ||
       reads_directly(variant) ||
-      (narrow && (widest(variant) > kPanelColumns || !variant.plain()))) {
+      (narrow && (variant.widest() > kPanelColumns || !variant.plain()))) {
     return std::nullopt;
   }
   KeyGradientConfig config{variant, {2, narrow ? 128 : 64, 1, 2, 2}, false, true};
@@ -203,7 +174,7 @@ std::optional<DecodeConfig> decode_config(const Problem& problem, int multiproce
   const bool simple = problem.band.chunk == 0 && problem.has(Operand::kV) &&
                       !problem.has(Operand::kWeights) && !reads_directly(variant) &&
                       !variant.dropout;
-  const bool sized = widest(variant) <= DecodeConfig::kMostDim && variant.head_dim % 32 == 0 &&
+  const bool sized = variant.widest() <= DecodeConfig::kMostDim && variant.head_dim % 32 == 0 &&
                      variant.value_dim % 32 == 0;
   if (simple && sized && gathers(problem, multiprocessors) &&
       gpu::suits_equal_shares(problem, DecodeConfig::kMostRows, config.columns())) {
@@ -213,7 +184,8 @@ std::optional<DecodeConfig> decode_config(const Problem& problem, int multiproce
 }
 
 ForwardConfig forward_config(const Problem& problem, int multiprocessors) {
-  return gathers(problem, multiprocessors) ? gathered_config(problem) : boxed_config(problem);
+  return gathers(problem, multiprocessors) ? gathered_config(problem)
+                                           : boxed_config(problem, multiprocessors);
 }
 
 QueryGradientConfig query_gradient_config(const Problem& problem) {
@@ -221,7 +193,7 @@ QueryGradientConfig query_gradient_config(const Problem& problem) {
   const int groups = groups_for(problem, variant, Side::kQuery, 1.08);
   const int columns = groups == 3 ? 96 : columns_for(variant, padded(variant.head_dim) / 2, 16);
   // V is needed only at the start of a block's work, so one buffer does where room is short.
-  QueryGradientConfig config{variant, {groups, columns, 1, 2, widest(variant) > 192 ? 1 : 2}};
+  QueryGradientConfig config{variant, {groups, columns, 1, 2, variant.widest() > 192 ? 1 : 2}};
   narrow_to_fit(config);
   Shape& shape = config.shape;
   if (shape.value_stages == 1) raise_if_room(config, {&shape.value_stages});
@@ -245,7 +217,7 @@ SquaresConfig squares_config(const Problem& problem) {
   const bool gradient = problem.direction == FOVEATE_BACKWARD;
   const Variant variant = variant_of(problem, gradient ? Access::kStaged : Access::kDirect);
   SquaresConfig config{
-      variant, {widest(variant) > kMostDim ? 1 : 2, 128, 1, 1, gradient ? 1 : 0}, gradient};
+      variant, {variant.widest() > kMostDim ? 1 : 2, 128, 1, 1, gradient ? 1 : 0}, gradient};
   narrow_to_fit(config);
   raise_if_room(config, {&config.shape.head_stages});
   return config;

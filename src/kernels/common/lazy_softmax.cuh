@@ -19,15 +19,28 @@ class LazySoftmax : public Softmax {
   template <int kColumns>
   FOVEATE_DEVICE bool try_weights(Fragment<kColumns>& logits, Packed<kWeight, kColumns>& weights,
                                   bool final = false) {
-    float added[2] = {};
+    // FP8's are summed in runs, which stay in range while no weight exceeds the top.
+    constexpr int kCells = kColumns / 4;
+    constexpr int kRuns = kWeight == Element::kE4m3 ? ceil_div(kCells, 12) : 1;
+    float runs[2][kRuns] = {};
     Fragment<kColumns> wide;
     wide.each([&](float& x, Cell cell) {
       x = ptx::exp2(anchor_[cell.half()].exponent(logits.value[cell.index]));
-      added[cell.half()] = cell.ordinal() == 0 ? x : added[cell.half()] + x;
+      float& run = runs[cell.half()][cell.ordinal() % kRuns];
+      run = cell.ordinal() < kRuns ? x : run + x;
     });
     weights.assign(wide);
-    for (int half = 0; half < 2; ++half)
-      over_[half] = !final && outgrown(weights, half, added[half]);
+    float added[2];
+    FOVEATE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      float most = added[half] = runs[half][0];
+      FOVEATE_UNROLL
+      for (int i = 1; i < kRuns; ++i) {
+        added[half] += runs[half][i];
+        most = fmaxf(most, runs[half][i]);
+      }
+      over_[half] = !final && most > room(half);
+    }
     const bool fits = !ptx::any_lane(over_[0] || over_[1]);
     for (int half = 0; half < 2; ++half) sum_[half] += fits ? added[half] : 0;
     return fits;
@@ -70,14 +83,8 @@ class LazySoftmax : public Softmax {
 
   // A weight mustn't overflow. Nor may one that isn't exactly 1 be nearly all of its row, whose
   // result would then miss that key's value by the weight's rounding.
-  template <int kColumns>
-  FOVEATE_DEVICE bool outgrown(const Packed<kWeight, kColumns>& weights, int half,
-                               float added) const {
-    if constexpr (kWeight == Element::kE4m3) {
-      return weights.saturates(half);
-    } else {
-      return added > fminf(fmaf(sum_[half], 0x1p9F, 0x1p9F), 0x1p15F);
-    }
+  FOVEATE_DEVICE float room(int half) const {
+    return kWeight == Element::kE4m3 ? 448 : fminf(fmaf(sum_[half], 0x1p9F, 0x1p9F), 0x1p15F);
   }
 
   Anchor anchor_[2];

@@ -87,10 +87,10 @@ class Logits {
     return ptx::any_lane(!seen_[0].covers(columns) || !seen_[1].covers(columns));
   }
 
-  // Whether apply_to_whole() can stand in for apply(), where there is no mask and no bias.
-  template <int kColumns>
-  FOVEATE_DEVICE bool is_whole(int column) const {
-    return !cuts<kColumns>(column) && !(kFoldsLate && ptx::any_lane(!folds()));
+  // Whether apply_to_whole() can stand in for apply(), where nothing is hidden and there is no
+  // bias.
+  FOVEATE_DEVICE bool suits_whole_blocks() const {
+    return !(kFoldsLate && ptx::any_lane(!folds()));
   }
 
   template <int kColumns>

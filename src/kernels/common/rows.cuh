@@ -107,17 +107,18 @@ FOVEATE_DEVICE void store_rows(const Strided<u16>& tensor, const Both<Row>& rows
       transpose_in_quad(x);
     }
     if (!rows[half].owned) continue;
-    u16* row = tensor.at(rows[half].position) + first_column;
+    u16* mine = tensor.at(rows[half].position) + first_column + 4 * thread_column();
+    ptx::pin(mine);  // or the compiler would work out each store's address afresh
     FOVEATE_UNROLL
     for (int base = 0; base < kDim; base += 32) {
       const ptx::Words& x = parts[base / 32];
       const int column = base + 4 * thread_column();
       if (base + 32 <= kDim || column + 8 <= kDim) {
-        ptx::store_global(row + column, x);
+        ptx::store_global(mine + base, x);
       } else if (column < kDim) {
         FOVEATE_UNROLL
         for (int i = 0; i < kDim % 8; ++i) {
-          row[column + i] = static_cast<u16>(x.word[i / 2] >> (i % 2 * 16));
+          mine[base + i] = static_cast<u16>(x.word[i / 2] >> (i % 2 * 16));
         }
       }
     }

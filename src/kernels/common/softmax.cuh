@@ -56,8 +56,8 @@ class Softmax {
     const float sum = quad_sum(sum_[half]);
     // The rounding of the shift leaves the top weight a little off 1. It then met its value rounded
     // to 16 bits, and a row that is all one key would miss that value but for the correction.
-    const float top_weight =
-        top == -ptx::infinity() ? 1 : ptx::exp2(anchor_at(top, units).exponent(top));
+    const float top_exponent = anchor_at(top, units).exponent(top);
+    const float top_weight = ptx::exp2(top == -ptx::infinity() ? 0 : top_exponent);
     const float rounding =
         ptx::unpack<kElement>(ptx::pack<kElement>(top_weight, 0)).low - top_weight;
     const rules::Mass mass{ptx::rounded_product(top, units.natural),
@@ -127,16 +127,27 @@ struct Shift {
 };
 
 // Turns logits into normalised weights. `shift_of(cell)` gives each one's Shift, and `any_large`,
-// on which the warp agrees, whether one of those is large.
+// on which the warp agrees, whether one of those is large. `midway()` comes before the
+// exponentials.
+template <int kColumns, class ShiftOf, class Midway>
+FOVEATE_DEVICE void recompute_weights(Fragment<kColumns>& logits, Units units, bool any_large,
+                                      ShiftOf shift_of, Midway midway) {
+  const auto finish = [&](auto exponent) {
+    logits.each([&](float& x, Cell cell) { x = exponent(shift_of(cell), x); });
+    midway();
+    logits.each([&](float& x, Cell) { x = ptx::exp2(x); });
+  };
+  if (any_large) {
+    finish([&](Shift shift, float x) { return shift.exponent(x, units); });
+  } else {
+    finish([&](Shift shift, float x) { return shift.small_exponent(x, units); });
+  }
+}
+
 template <int kColumns, class ShiftOf>
 FOVEATE_DEVICE void recompute_weights(Fragment<kColumns>& logits, Units units, bool any_large,
                                       ShiftOf shift_of) {
-  if (any_large) {
-    logits.each([&](float& x, Cell cell) { x = ptx::exp2(shift_of(cell).exponent(x, units)); });
-  } else {
-    logits.each(
-        [&](float& x, Cell cell) { x = ptx::exp2(shift_of(cell).small_exponent(x, units)); });
-  }
+  recompute_weights(logits, units, any_large, shift_of, [] {});
 }
 
 }  // namespace foveate::kernels

@@ -33,6 +33,7 @@ struct Variant {
   bool fp8 = false;                  // K and V are e4m3
   Access lifetimes = Access::kNone;  // the keys are a dynamic mask's slots
 
+  FOVEATE_SHARED constexpr int widest() const { return greater(head_dim, value_dim); }
   // Whether the blocks that a tile visits depend on data.
   FOVEATE_SHARED constexpr bool skips() const {
     return mask != Access::kNone || lifetimes != Access::kNone;

@@ -30,11 +30,12 @@ FOVEATE_SHARED constexpr int padded(int dim) { return round_up(dim, 16); }
 struct Warps {
   int consumer_groups;
   int producer_groups = 1;
-  bool busy_producers = false;  // they gather rows or walk a mask, and the consumers can spare some
+  bool busy_producers = false;  // they gather rows, walk a mask or turn FP8; consumers spare some
 
   FOVEATE_SHARED constexpr int groups() const { return consumer_groups + producer_groups; }
   FOVEATE_SHARED constexpr int threads() const { return groups() * kGroupThreads; }
   FOVEATE_SHARED constexpr int consumer_registers() const {
+    if (groups() == 5) return 112;
     if (groups() == 4) return consumer_groups == 3 ? 160 : 208;
     return busy_producers && consumer_groups == 2 ? 224 : 232;
   }
@@ -93,12 +94,9 @@ struct ForwardConfig {
   FOVEATE_SHARED constexpr int q_tile_dim() const {
     return variant.head_dim / (fp8_products() ? 2 : 1);
   }
-  // An eager group's steps then don't overlap, which leaves the registers for the third.
-  FOVEATE_SHARED constexpr bool serial() const { return !lazy && shape.groups == 3; }
-  // Whether a group passes over the blocks that its own rows don't see.
-  FOVEATE_SHARED constexpr bool passes_over() const { return lazy || serial(); }
-  // Such groups finish a tile at different times, so each has a buffer of Q to itself.
-  FOVEATE_SHARED constexpr int q_parts() const { return passes_over() ? shape.groups : 1; }
+  // Lazy groups pass over the blocks that their own rows don't see. They then finish a tile at
+  // different times, so each has a buffer of Q to itself.
+  FOVEATE_SHARED constexpr int q_parts() const { return lazy ? shape.groups : 1; }
   FOVEATE_SHARED constexpr int rows() const { return (halved ? 1 : shape.groups) * kGroupRows; }
   FOVEATE_SHARED constexpr schedule::TileShape tile() const {
     return {.side = Side::kQuery,
@@ -106,10 +104,11 @@ struct ForwardConfig {
             .columns = shape.columns,
             .gathers = gathered,
             .siblings = siblings ? shape.groups : 1,
-            .grain = shape.groups == 3 ? kGroupRows : 0};
+            .grain = shape.groups > 2 ? kGroupRows : 0};
   }
   FOVEATE_SHARED constexpr Warps warps() const {
-    return {shape.groups, variant.fp8 && gathered ? 2 : 1, gathered || variant.skips()};
+    return {shape.groups, variant.fp8 && gathered ? 2 : 1,
+            gathered || variant.skips() || variant.fp8};
   }
   // The value columns of one group.
   FOVEATE_SHARED constexpr int out_dim() const {
@@ -129,7 +128,10 @@ struct ForwardConfig {
            shape.head_stages * tile_bytes(shape.columns, k_tile_dim()) + shape.value_stages * v +
            fp8_stages * (narrow_k + narrow_v) + shape.rule_bytes(variant, Side::kQuery, rows()) +
            (stage_output ? tile_bytes(rows(), variant.value_dim) : 0) +
-           (gathered ? 3 : 1) * kControlBytes;
+           (gathered ? 3
+            : lazy   ? 2
+                     : 1) *
+               kControlBytes;
   }
 };
 
@@ -147,7 +149,7 @@ struct DecodeConfig {
   FOVEATE_SHARED constexpr int rows() const { return 8 * halves; }
   FOVEATE_SHARED constexpr int row_bytes(int dim) const { return variant.fp8 ? dim : 2 * dim; }
   FOVEATE_SHARED constexpr int warp_keys() const {
-    return row_bytes(greater(variant.head_dim, variant.value_dim)) > 128 ? 32 : 64;
+    return row_bytes(variant.widest()) > 128 ? 32 : 64;
   }
   FOVEATE_SHARED constexpr int columns() const { return kWarps * warp_keys(); }
   FOVEATE_SHARED constexpr int shared_bytes() const {

@@ -10,8 +10,9 @@ struct Producers {
     u32 count = 0;
     KeyBlocks::serve<kConfig.tile()>(
         shared.work, params.common, [&](const schedule::WorkItem& item) {
-          if constexpr (kConfig.passes_over())
+          if constexpr (kConfig.lazy) {
             find_reaches(shared.reaches[count++ % WorkQueue::kDepth], params, item);
+          }
         });
   }
 
@@ -28,6 +29,8 @@ struct Producers {
 
  private:
   static constexpr int kStoringWarp = 2;
+  // A transposing warp's loads in flight.
+  static constexpr int kBatch = kConfig.warps().producer_registers() < 56 ? 2 : kKeys / 16;
 
   template <class Values>
   FOVEATE_DEVICE static void transpose(Values& values, WorkQueue& queue, int warp) {
@@ -37,7 +40,7 @@ struct Producers {
       for (int left = work.blocks(); left > 0; --left, ++step) {
         values.narrow_ring.await(step);
         ptx::Barrier& full = values.ring.claim(step);
-        transpose_values<kTransposingWarps, kKeys, kVariant.value_dim>(
+        transpose_values<kTransposingWarps, kBatch, kKeys, kVariant.value_dim>(
             values.narrow[values.narrow_ring.stage(step)], values.wide[values.ring.stage(step)],
             warp);
         ptx::fence_async_reads();
@@ -65,13 +68,13 @@ struct Producers {
                            column);
   }
 
-  FOVEATE_DEVICE static void find_reaches(Range* reaches, const ForwardParams& params,
+  FOVEATE_DEVICE static void find_reaches(rules::Reach* reaches, const ForwardParams& params,
                                           const schedule::WorkItem& item) {
     const int group = lesser(ptx::lane(), kShape.groups - 1);
-    const int row = item.row + (kConfig.siblings ? 0 : group * kGroupRows);
-    const rules::Visibility visibility = item.visibility(params.common.schedule.tiling.band);
-    const Range any = visibility.reach(Side::kQuery, {greater(row, 0), row + kGroupRows}).any;
-    if (ptx::lane() == group) reaches[group] = any.empty() ? Range{0, 0} : any;
+    const rules::Reach reach =
+        group_reach(item.visibility(params.common.schedule.tiling.band), Side::kQuery,
+                    item.row + (kConfig.siblings ? 0 : group * kGroupRows));
+    if (ptx::lane() == group) reaches[group] = reach.any.empty() ? rules::Reach{} : reach;
     __syncwarp();
   }
 
@@ -113,11 +116,9 @@ struct Producers {
     u32 step = 0;
     for (auto work = shared.work.first(); work; work = work.next()) {
       const schedule::WorkItem& item = work.item();
-      // A single buffer comes free too late to hide a trip to memory.
-      if (kShape.tile_stages == 1 && ptx::elect()) {
-        FOVEATE_NO_UNROLL
-        for (int part = 0; part < kQueryParts; ++part)
-          shared.q[0].prefetch(inputs.q, queries(item, part));
+      // One buffer for all the groups comes free too late to hide a trip to memory.
+      if (kShape.tile_stages * kQueryParts == 1 && ptx::elect()) {
+        shared.q[0].prefetch(inputs.q, queries(item, 0));
       }
       KeyBlocks::Walk walk(item);
       int column = 0;

@@ -13,11 +13,7 @@ class Consumer : Steps<kernels::Softmax> {
     for (auto work = shared_.work.first(); work; work = work.next()) {
       begin_rows(work.item());
       begin_blocks(work);
-      if constexpr (kConfig.serial()) {
-        attend_serially(work);
-      } else {
-        attend_overlapped(work);
-      }
+      attend(work);
       work.release();
     }
   }
@@ -28,7 +24,7 @@ class Consumer : Steps<kernels::Softmax> {
   };
 
   // Each block's softmax runs under the product of the block before it with its values.
-  FOVEATE_DEVICE void attend_overlapped(const Work& work) {
+  FOVEATE_DEVICE void attend(const Work& work) {
     Scores scores;
     await_block(step_);
     start_scores(scores, work, step_);
@@ -55,28 +51,6 @@ class Consumer : Steps<kernels::Softmax> {
     const Both<kernels::Finish> finish = end_rows(work.item());
     finish_values(weights_);
     store(work, finish);
-  }
-
-  FOVEATE_DEVICE void attend_serially(const Work& work) {
-    const Range seen = reach(work);
-    out_.clear();
-    FOVEATE_NO_UNROLL
-    while (blocks_left_ > 0 && next_key() >= seen.end) pass_over_block(work);
-    FOVEATE_NO_UNROLL
-    while (blocks_left_ > 0 && next_key() + kKeys > seen.begin) {
-      Scores scores;
-      await_block(step_);
-      start_scores(scores, work, step_);
-      await_values();
-      finish_scores<0>(scores, work, step_);
-      weights_.assign(scores);
-      rescale();
-      start_values(weights_, true);
-      finish_values(weights_);
-    }
-    FOVEATE_NO_UNROLL
-    while (blocks_left_ > 0) pass_over_block(work);
-    store(work, end_rows(work.item()));
   }
 
   // Also asks about the block now, while the group has time to spare.

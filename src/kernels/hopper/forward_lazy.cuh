@@ -22,12 +22,17 @@ class Consumer : Steps<kernels::LazySoftmax<kWeight>> {
   }
 
  private:
+  // With buffers to spare, a group waits for its next blocks while its products run.
+  static constexpr bool kAwaitsEarly = kShape.groups > 2;
+
   // Why the loop of ordinary blocks has stopped.
   enum class Stop : int { kEnd, kUnusual, kOutgrown };
 
   FOVEATE_DEVICE void attend(const Work& work) {
     const schedule::WorkItem& item = work.item();
-    const Range seen = reach(work);
+    const rules::Reach& reach = shared_.reaches[work.count() % WorkQueue::kDepth][warp_ / 4];
+    const Range seen = uniform(reach.any);
+    whole_ = uniform(reach.all);
     begin_blocks(work);
     FOVEATE_NO_UNROLL
     while (blocks_left_ > 0 && next_key() >= seen.end) pass_over_block(work);
@@ -54,6 +59,14 @@ class Consumer : Steps<kernels::LazySoftmax<kWeight>> {
     store(work, finish);
   }
 
+  FOVEATE_DEVICE void pass_over_block(const Work& work) {
+    turns_.take();
+    turns_.pass();
+    shared_.keys.ring.skip(step_);
+    if (--blocks_left_ == 0) shared_.q_ring.release(q_use(work));
+    shared_.values.ring.skip(step_++);
+  }
+
   // From the first block's running product to the last block's weights.
   FOVEATE_DEVICE void add_blocks(Scores& scores, const Work& work) {
     --blocks_left_;
@@ -75,22 +88,30 @@ class Consumer : Steps<kernels::LazySoftmax<kWeight>> {
   // products. So this is the only place where the next ones start.
   FOVEATE_DEVICE Stop add_ordinary_blocks(Scores& scores, const Work& work) {
     if (blocks_left_ == unseen_) return Stop::kEnd;
-    bool usual = !softmax_.blind();
+    bool usual = !softmax_.blind() && logits_.suits_whole_blocks();
     bool fits = true;
+    if constexpr (kAwaitsEarly) {
+      await_values();
+      await_keys(step_ + 1);
+    }
     FOVEATE_NO_UNROLL
     do {
-      await_values();
+      if constexpr (!kAwaitsEarly) await_values();
       turns_.take();
       start_values(weights_, started_);
-      await_keys(step_ + 1);
+      if constexpr (!kAwaitsEarly) await_keys(step_ + 1);
       start_scores(scores, work, step_ + 1);
       turns_.pass();
       started_ = true;
       const int key = next_key();
-      usual &= logits_.is_whole<kKeys>(key);
+      usual &= whole_.covers({key, key + kKeys});
       --blocks_left_;
       wait_for_products<1>(out_, weights_);
       shared_.values.ring.release(step_++);
+      if constexpr (kAwaitsEarly) {
+        shared_.values.ring.await(step_);
+        await_keys(step_ + (blocks_left_ == unseen_ ? 0 : 1));
+      }
       wait_for_products<0>(scores);
       release_keys(work, step_);
       if (!usual) break;
@@ -101,6 +122,7 @@ class Consumer : Steps<kernels::LazySoftmax<kWeight>> {
   }
 
   bool started_;  // whether out_ holds anything of this tile
+  Range whole_;   // the keys that all of the group's rows see
   int unseen_;    // the last blocks, which the group passes over
 };
 

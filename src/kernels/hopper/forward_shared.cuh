@@ -49,10 +49,12 @@ struct Shared {
   Stream<decltype(keys), kConfig.v_tile_dim(), kShape.value_stages, true> values;
   StagedResults<decltype(values), kConfig> results;
   Blocks<decltype(results), kVariant, Side::kQuery, kConfig.tile().rows, kKeys> blocks;
-  BuffersAfter<decltype(blocks), schedule::SmallTable, kConfig.gathered ? 1 : 0> table;
+  // What each group sees of each item in the queue.
+  BuffersAfter<decltype(blocks), rules::Reach[kShape.groups], kConfig.lazy ? WorkQueue::kDepth : 0>
+      reaches;
+  BuffersAfter<decltype(reaches), schedule::SmallTable, kConfig.gathered ? 1 : 0> table;
   Ring<kShape.tile_stages * kQueryParts> q_ring;
   WorkQueue work;
-  Range reaches[WorkQueue::kDepth][kShape.groups];  // the keys that each group sees
 
   FOVEATE_DEVICE void init() {
     q_ring.init(kConfig.gathered ? 32 : 1, kShape.consumer_warps() / kQueryParts);

@@ -48,10 +48,10 @@ class Steps {
     return kernels::both([&](int half) { return row(item, kernels::thread_row(half)); });
   }
 
-  // The top weight is 256 to use the range of e4m3, or 64 to leave room for larger ones.
+  // An FP8 row's top weight is 32, which uses most of e4m3's range and leaves room for larger ones.
   FOVEATE_DEVICE kernels::Units units() const {
     kernels::Units units = logits_.units();
-    units.lift = !kFp8Products ? 0 : kConfig.lazy ? 6 : 8;
+    units.lift = kFp8Products ? 5 : 0;
     return units;
   }
 
@@ -70,20 +70,6 @@ class Steps {
     logits_.begin(item.visibility(params_.common.schedule.tiling.band), mine, item.columns);
     logits_.enter(item.sequence, {{mine[0].position.head, mine[1].position.head}});
     softmax_.begin();
-  }
-
-  // The keys that the group's rows see.
-  FOVEATE_DEVICE Range reach(const Work& work) const {
-    const Range seen = shared_.reaches[work.count() % WorkQueue::kDepth][warp_ / 4];
-    return {ptx::uniform(seen.begin), ptx::uniform(seen.end)};
-  }
-
-  FOVEATE_DEVICE void pass_over_block(const Work& work) {
-    turns_.take();
-    turns_.pass();
-    shared_.keys.ring.skip(step_);
-    if (--blocks_left_ == 0) shared_.q_ring.release(q_use(work));
-    shared_.values.ring.skip(step_++);
   }
 
   // Gathered rows arrive by ordinary copies, which wgmma sees only after a fence.
@@ -158,9 +144,12 @@ class Steps {
   FOVEATE_DEVICE Both<kernels::Finish> end_rows(const schedule::WorkItem& item) const {
     const Both<Row> mine = rows(item);
     const bool writer = kernels::thread_column() == 0 && first_out_column() == 0;
+    // Both rows' exchanges come before the first branch, so that they overlap.
+    const auto totals =
+        kernels::both([&](int half) { return softmax_.template total<kElement>(half, units()); });
     return kernels::both([&](int half) {
       const Row& row = mine[half];
-      const auto [mass, correction] = softmax_.template total<kElement>(half, units());
+      const auto [mass, correction] = totals[half];
       kernels::Finish finish(row, 1, mass.sum != 0);
       if (!is_part(item)) {
         finish = kernels::end_row(params_.results, row, mass, writer);
@@ -210,8 +199,9 @@ class Steps {
   Shared& shared_;
   const ForwardParams& params_;
   int warp_;
-  // These keep the tensor cores waiting anyway, and turns only add to that.
-  Turns<kConfig.serial() || (kConfig.lazy && kVariant.softcap) ? 1 : kShape.groups> turns_;
+  // More groups fall out of step by themselves, and a softcap keeps the tensor cores waiting
+  // anyway.
+  Turns<kShape.groups != 2 || (kConfig.lazy && kVariant.softcap) ? 1 : 2> turns_;
   u32 step_ = 0;  // the block whose weights wait for their values
   int blocks_left_ = 0;
   int first_key_ = 0;

@@ -21,34 +21,38 @@ class Consumer {
 
   FOVEATE_DEVICE void run() {
     const int members = params_.common.group_size;
-    for (auto work = shared_.work.first(); work; work = work.next()) {
+    for (auto work = shared_.work.first(); work; work = work.next(), ++held_) {
       const schedule::WorkItem& item = work.item();
       if constexpr (kConfig.fused) Errands<kConfig>(params_, item).run(item, warp_);
       const rules::Visibility visibility = item.visibility(params_.common.schedule.tiling.band);
       logits_.begin(visibility, rows(item), item.columns);
       if constexpr (kConfig.fused) logits_.hide_unused(rows(item));
-      const Range seen = group_reach(visibility, Side::kKey, item.row + group_row());
+      const Range seen = uniform(group_reach(visibility, Side::kKey, item.row + group_row()).any);
       const int first = ptx::uniform(item.columns.begin);
-      held_ = work.count();
       dk_.clear();
       dv_.clear();
 
       shared_.k_ring.await(held_);
       shared_.v_ring.await(held_);
+      const Range heads = uniform({item.head * members, (item.head + 1) * members});
       FOVEATE_NO_UNROLL
-      for (int member = 0; member < members; ++member) {
-        const int head = item.head * members + member;
+      for (int head = heads.begin; head < heads.end; ++head) {
         logits_.enter(item.sequence, {{head, head}});
+        int query = first + work.blocks() * kQueries;
         FOVEATE_NO_UNROLL
-        for (int query = first + (work.blocks() - 1) * kQueries; query >= first;
-             query -= kQueries, ++step_) {
-          add_block(query, seen);
-        }
+        do {
+          add_block(query -= kQueries, seen);
+          ++step_;
+        } while (query > first);
       }
       if constexpr (!kConfig.fused) shared_.k_ring.release(held_);
       shared_.v_ring.release(held_);
       if constexpr (kDuty != Duty::kBoth) finish_sum<0>();
-      store(rows(item));
+      if constexpr (decltype(Shared::pool)::kCarriesResults) {
+        stage_results(item);
+      } else {
+        store(rows(item));
+      }
       if constexpr (kDuty != Duty::kValues) logits_.store_scores(item.sequence, rows(item));
       work.release();
     }
@@ -130,7 +134,7 @@ class Consumer {
   FOVEATE_DEVICE void finish_piece(const Piece& piece, bool last) {
     shared_.k_ring.release(pooled_, pooled_ != held_);
     pooled_ = held_;
-    shared_.pool.finish(piece, step_, warp_, last);
+    shared_.pool.finish(piece, step_, held_, warp_, last);
   }
 
   FOVEATE_DEVICE void add_to_values(const QueryBlocks::Block& block) {
@@ -231,6 +235,18 @@ class Consumer {
     }
   }
 
+  FOVEATE_DEVICE void stage_results(const schedule::WorkItem& item) {
+    Window window = held_window(item, Side::kKey);
+    window.first.row += group_row();
+    window.rows = item.sequence.k.span - item.row - group_row();
+    shared_.pool.finish_tile(step_, held_, warp_, window, [&](auto& results) {
+      const int row = warp_ % 4 * kWarpRows;
+      store_finished<kElement>(results.dk, row, dk_,
+                               scaling(rows(item), params_.common.scores.scores.scale));
+      store_finished<kElement>(results.dv, row, dv_, scaling(rows(item), logits_.survivor_scale()));
+    });
+  }
+
   FOVEATE_DEVICE u32& handover(int word) const {
     Handover& buffer = shared_.handover[shared_.handover_ring.stage(step_)];
     return buffer.words[word / 4][threadIdx.x % kGroupThreads].word[word % 4];
@@ -281,7 +297,7 @@ extern "C" __global__ void __launch_bounds__(kConfig.warps().threads(), 1)
         if (warp == kLoaderWarp) {
           load(shared, params);
         } else if constexpr (kConfig.fused) {
-          shared.pool.add_pieces(params.ends, warp % 2);
+          shared.pool.add_pieces(params, warp % 2);
         }
       },
       [&](int warp) { consume<kConfig.paired>(shared, params, warp); });

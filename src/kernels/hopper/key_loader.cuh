@@ -114,10 +114,6 @@ FOVEATE_DEVICE void load(Shared& shared, const KeyGradientParams& params) {
   u32 step = 0;
   for (auto work = shared.work.first(); work; work = work.next()) {
     const schedule::WorkItem& item = work.item();
-    if (kShape.tile_stages == 1 && ptx::elect()) {
-      if (kConfig.key_stages() == 1) shared.k[0].prefetch(inputs.k, held_window(item, Side::kKey));
-      shared.v[0].prefetch(inputs.v, held_window(item, Side::kKey));
-    }
     FOVEATE_NO_UNROLL
     for (int member = 0; member < members; ++member) {
       QueryBlocks::Walk walk(item);

@@ -136,6 +136,8 @@ struct KeyGradientParams {
   Strided<u16> dk;
   Strided<u16> dv;
   QueryEnds ends;
+  TensorMap dk_map;  // these two if fused
+  TensorMap dv_map;
 };
 
 struct SquaresParams {

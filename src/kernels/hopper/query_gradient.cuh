@@ -2,6 +2,7 @@
 // streams keys and values past it. Expects `constexpr QueryGradientConfig kConfig`.
 #pragma once
 
+#include "kernels/common/row_dots.cuh"
 #include "kernels/hopper/query_loader.cuh"
 #include "kernels/hopper/slopes.cuh"
 
@@ -18,12 +19,11 @@ static_assert(fits_in<Shared, Shared::KeyBlocks>(kConfig.shared_bytes()));
 FOVEATE_DEVICE void load(Shared& shared, const QueryGradientParams& params) {
   u32 step = 0;
   for (auto work = shared.work.first(); work; work = work.next()) {
-    // The consumers read O and dO themselves as soon as they start the tile.
+    // The consumers want these two as soon as they start the tile, and read O themselves.
     if (ptx::elect()) {
       const Window queries = held_window(work.item(), Side::kQuery);
       shared.dout[0].prefetch(params.out_map, queries);
       shared.dout[0].prefetch(params.dout_map, queries);
-      shared.q[0].prefetch(params.inputs.q, queries);
     }
     shared.load(work, work.count(), step, params.common, params.inputs, params.dout_map);
   }
@@ -37,16 +37,15 @@ class Consumer {
   FOVEATE_DEVICE void run() {
     for (auto work = shared_.work.first(); work; work = work.next()) {
       const schedule::WorkItem& item = work.item();
-      terms_ = find_row_terms<kElement, kVariant.value_dim>(params_.rows, rows(item));
+      terms_ = find_row_terms(params_.rows, rows(item), [&] { return row_dots(work); });
       const rules::Visibility visibility = item.visibility(params_.common.schedule.tiling.band);
       logits_.begin(visibility, rows(item), item.columns);
       logits_.enter(item.sequence, {{item.head, item.head}});
-      const Range seen = group_reach(visibility, Side::kQuery, item.row + group_row());
+      const Range seen = uniform(group_reach(visibility, Side::kQuery, item.row + group_row()).any);
       const int first_key = ptx::uniform(item.columns.begin);
       dq_.clear();
 
       shared_.q_ring.await(work.count());
-      shared_.dout_ring.await(work.count());
       FOVEATE_NO_UNROLL
       for (int key = first_key + (work.blocks() - 1) * kKeys; key >= first_key;
            key -= kKeys, ++step_) {
@@ -55,12 +54,11 @@ class Consumer {
           shared_.blocks.release(step_);
           shared_.k_ring.skip(step_);
           shared_.v_ring.skip(step_);
+          release_tile(work.count(), key == first_key);
         } else {
-          add_block(shared_.q_ring.stage(work.count()), block);
+          add_block(work.count(), block, key == first_key);
         }
       }
-      shared_.q_ring.release(work.count());
-      shared_.dout_ring.release(work.count());
 
       kernels::store_rows<kElement, kVariant.head_dim>(
           params_.dq, rows(item), dq_, scaling(rows(item), params_.common.scores.scores.scale));
@@ -74,7 +72,28 @@ class Consumer {
     return kernels::thread_rows(item, Side::kQuery, warp_ * kWarpRows);
   }
 
-  FOVEATE_DEVICE void add_block(int held, const Shared::KeyBlocks::Block& block) {
+  FOVEATE_DEVICE Both<float> row_dots(const WorkQueue::Cursor& work) {
+    const auto out = shares_of<kVariant.value_dim>(params_.rows.out, rows(work.item()));
+    shared_.dout_ring.await(work.count());
+    const auto& dout = shared_.dout[shared_.dout_ring.stage(work.count())];
+    kernels::RowDots<kElement> dots;
+    FOVEATE_UNROLL
+    for (int i = 0; i < ceil_div(kVariant.value_dim, 32); ++i) {
+      const auto operands = kernels::both([&](int step) {
+        return ptx::load_matrices<false>(dout.operand_address(warp_ * kWarpRows, 2 * i + step));
+      });
+      dots.add(operands, {{out[0].part[i], out[1].part[i]}});
+    }
+    return dots.totals();
+  }
+
+  FOVEATE_DEVICE void release_tile(u32 tile, bool wanted) {
+    shared_.q_ring.release(tile, wanted);
+    shared_.dout_ring.release(tile, wanted);
+  }
+
+  FOVEATE_DEVICE void add_block(u32 tile, const Shared::KeyBlocks::Block& block, bool last) {
+    const int held = shared_.q_ring.stage(tile);
     const auto& k = shared_.k[shared_.k_ring.stage(step_)];
     const auto& v = shared_.v[shared_.v_ring.stage(step_)];
     Fragment<kKeys> weights;
@@ -88,6 +107,7 @@ class Consumer {
     finish_weights_and_slopes(weights, slopes, logits_, block, terms_,
                               logits_.survivors<kKeys>(block.column), [] {});
     shared_.v_ring.release(step_);
+    release_tile(tile, last);
     shared_.blocks.release(step_);
 
     packed_slopes.assign(slopes);

@@ -23,7 +23,11 @@ class QuerySlab {
   // Finds the row statistics, and clears the sums.
   FOVEATE_DEVICE void prepare() const {
     if (!exists_) return;
-    find_row_terms<kElement, kValueDim>(ends_.rows, rows_);
+    find_row_terms(ends_.rows, rows_, [&] {
+      const auto out = shares_of<kValueDim>(ends_.rows.out, rows_);
+      const auto dout = shares_of<kValueDim>(ends_.rows.dout, rows_);
+      return kernels::both([&](int half) { return out[half].template dot<kElement>(dout[half]); });
+    });
     FOVEATE_UNROLL
     for (int i = 0; i < Sums::kSize / 4; ++i) {
       if (used_) ptx::store_global(words_ + 32 * i, {});

@@ -25,7 +25,7 @@ class SlopePool {
   static constexpr u32 kTargets = 8;
   static_assert(kConfig.shape.head_stages + 3 < kTargets);
 
-  struct alignas(128) Slab {
+  struct alignas(1024) Slab {
     ptx::Words words[32 * Piece::kSize / 4];
   };
   struct Target {
@@ -34,17 +34,25 @@ class SlopePool {
     int opens;  // the unit of the tile whose first block this is, or -1
   };
 
+  enum class Parcel : int { kPiece, kLastPiece, kResults };  // what a group has staged
+  struct Results {
+    Tile<kGroupRows, kHeadDim> dk;
+    Tile<kGroupRows, kConfig.variant.value_dim> dv;
+  };
+
   using Slopes = BuffersAfter<Previous, Tile<kConfig.rows(), kQueries>, kConfig.fused ? 2 : 0>;
   using Staging = BuffersAfter<Slopes, Slab, kConfig.fused ? 4 * kGroups : 0>;
 
  public:
   static constexpr u32 kEnd = Staging::kEnd;
+  // A tile's dK and dV leave as the pieces do, if both fit. One after the other, they gain nothing.
+  static constexpr bool kCarriesResults = kConfig.fused && sizeof(Results) <= 4 * sizeof(Slab);
 
   FOVEATE_DEVICE void init() {
     if (!kConfig.fused) return;
     pooled_.init(kGroups);
     for (Ring<1>& ring : staged_) ring.init(4, 1);
-    for (bool& flag : ended_) flag = false;
+    for (Parcel& parcel : parcels_) parcel = Parcel::kPiece;
     targets_[kTargets - 1] = {};  // the very first piece is of nothing
   }
 
@@ -73,31 +81,50 @@ class SlopePool {
     store_packed(Slopes{}[step % 2], warp * kWarpRows, slopes);
   }
 
-  // After put() and the wait for the piece.
-  FOVEATE_DEVICE void finish(const Piece& piece, u32 step, int warp, bool last) {
-    ptx::Barrier& full = staged_[warp / 4].claim(step);
-    FOVEATE_UNROLL
-    for (int i = 0; i < Piece::kSize / 4; ++i) {
-      Staging{}[warp].words[32 * i + ptx::lane()] = ptx::words_of(&piece.value[4 * i]);
-    }
-    if (last) ended_[warp / 4] = true;
-    __syncwarp();
-    if (ptx::lane() == 0) full.arrive();
+  // After put() and the wait for the piece. `tiles` have been finished.
+  FOVEATE_DEVICE void finish(const Piece& piece, u32 step, u32 tiles, int warp, bool last) {
+    stage(use_of(step, tiles), warp, last ? Parcel::kLastPiece : Parcel::kPiece, [&] {
+      FOVEATE_UNROLL
+      for (int i = 0; i < Piece::kSize / 4; ++i) {
+        Staging{}[warp].words[32 * i + ptx::lane()] = ptx::words_of(&piece.value[4 * i]);
+      }
+    });
+  }
+
+  // `write(results)` fills in the warp's rows.
+  template <class Write>
+  FOVEATE_DEVICE void finish_tile(u32 step, u32 tiles, int warp, const Window& rows, Write write) {
+    stage(use_of(step, tiles), warp, Parcel::kResults, [&] {
+      rows_[warp / 4] = rows;
+      write(results(warp / 4));
+    });
   }
 
   // For a group's adding warp. A fence takes several hundred cycles while products run, which the
   // consumers can't spare; this one covers their dS too.
-  FOVEATE_DEVICE void add_pieces(const QueryEnds& ends, int group) {
+  FOVEATE_DEVICE void add_pieces(const KeyGradientParams& params, int group) {
+    const QueryEnds& ends = params.ends;
     const int column = group % kPanels * kPanelColumns;
     const u32 bytes = sizeof(float) * QuerySums::kSlabRows *
                       lesser(QuerySums::columns(kHeadDim) - column, kPanelColumns);
     int unit = -1;
     FOVEATE_NO_UNROLL
-    for (u32 step = 0;; ++step) {
-      staged_[group].await(step);
+    for (u32 step = 0, use = 0;; ++use) {
+      staged_[group].await(use);
       ptx::fence_async_reads();
-      const bool ended = ptx::any_lane(ended_[group]);
+      const auto parcel = static_cast<Parcel>(ptx::uniform(static_cast<int>(parcels_[group])));
       const int opens = ptx::uniform(targets_[step % kTargets].opens);
+      if (kCarriesResults && parcel == Parcel::kResults) {
+        if (ptx::elect()) {
+          results(group).dk.store(params.dk_map, rows_[group]);
+          results(group).dv.store(params.dv_map, rows_[group]);
+          ptx::wait_for_store_reads();
+          parcels_[group] = Parcel::kPiece;
+        }
+        __syncwarp();
+        staged_[group].release(use);
+        continue;
+      }
       if (ptx::elect()) {
         const Target target = targets_[(step - 1) % kTargets];
         pooled_.arrive();
@@ -111,8 +138,9 @@ class SlopePool {
         ptx::commit_stores();
         ptx::wait_for_store_reads();
       }
-      if (ended) return;
-      staged_[group].release(step);
+      if (parcel == Parcel::kLastPiece) return;
+      staged_[group].release(use);
+      ++step;
       if (opens >= 0 && ends.relay.units > 0) {
         if (ptx::elect()) report(ends.relay, unit, opens);
         unit = opens;
@@ -122,6 +150,23 @@ class SlopePool {
   }
 
  private:
+  FOVEATE_DEVICE static u32 use_of(u32 step, u32 tiles) {
+    return step + (kCarriesResults ? tiles : 0);
+  }
+
+  template <class Write>
+  FOVEATE_DEVICE void stage(u32 use, int warp, Parcel parcel, Write write) {
+    ptx::Barrier& full = staged_[warp / 4].claim(use);
+    write();
+    if (parcel != Parcel::kPiece) parcels_[warp / 4] = parcel;
+    __syncwarp();
+    if (ptx::lane() == 0) full.arrive();
+  }
+
+  FOVEATE_DEVICE static Results& results(int group) {
+    return reinterpret_cast<Results&>(Staging{}[4 * group]);
+  }
+
   // The group has added the last piece of one tile, and run the errands of the next. Its very last
   // tile goes unreported, which leaves that unit to the launch after.
   FOVEATE_DEVICE static void report(const schedule::Relay& relay, int closed, int opened) {
@@ -133,7 +178,8 @@ class SlopePool {
   ptx::Barrier pooled_;
   Ring<1> staged_[kGroups];
   Target targets_[kTargets];
-  bool ended_[kGroups];
+  Parcel parcels_[kGroups];
+  Window rows_[kGroups];
 };
 
 }  // namespace foveate::hopper

@@ -8,31 +8,35 @@ namespace foveate::hopper {
 
 using kernels::RowTerms;
 
-// Also leaves them in the workspace, for the kernels that follow.
-template <Element kElement, int kValueDim>
-FOVEATE_DEVICE RowTerms find_row_terms(const RowOperands& operands, const Both<Row>& rows) {
-  using RowShare = kernels::RowShare<kValueDim>;
-  // All loads go out before the first use, so that they share one wait.
-  const auto shares = [&](const Strided<const u16>& tensor) {
-    return kernels::both(
-        [&](int half) { return RowShare(tensor.at(rows[half].position), rows[half].used); });
-  };
+template <int kDim>
+FOVEATE_DEVICE Both<kernels::RowShare<kDim>> shares_of(const Strided<const u16>& tensor,
+                                                       const Both<Row>& rows) {
+  return kernels::both([&](int half) {
+    return kernels::RowShare<kDim>(tensor.at(rows[half].position), rows[half].used);
+  });
+}
+
+// Also leaves them in the workspace, for the kernels that follow. `find_dots()` gives each row of
+// dO times that of O.
+template <class FindDots>
+FOVEATE_DEVICE RowTerms find_row_terms(const RowOperands& operands, const Both<Row>& rows,
+                                       FindDots find_dots) {
   const auto numbers = [&](const Strided<const float>& tensor) {
     return kernels::both([&](int half) {
       return rows[half].used && tensor.data != nullptr ? *tensor.at(rows[half].position) : 0;
     });
   };
-  const Both<RowShare> out = shares(operands.out);
-  const Both<RowShare> dout = shares(operands.dout);
+  // These loads branch, so they share a wait with the others only if they come first.
   const Both<float> lse = numbers(operands.lse);
   const Both<float> dlse = numbers(operands.dlse);
+  const Both<float> dots = find_dots();
   RowTerms terms;
   FOVEATE_UNROLL
   for (int half = 0; half < 2; ++half) {
     terms.shifts[half] = kernels::Shift::from_lse(lse[half]);
     // A row without keys has an infinite LSE, whose gradient may well be NaN.
     const bool has_keys = fabsf(lse[half]) != ptx::infinity();
-    terms.deltas[half] = out[half].template dot<kElement>(dout[half]) - (has_keys ? dlse[half] : 0);
+    terms.deltas[half] = dots[half] - (has_keys ? dlse[half] : 0);
     if (rows[half].owned && kernels::thread_column() == 0) {
       *operands.statistics.shift.at(rows[half].position) = terms.shifts[half].value;
       *operands.statistics.delta.at(rows[half].position) =

@@ -72,17 +72,9 @@ FOVEATE_DEVICE void finish_weights_and_slopes(Fragment<kColumns>& weights,
     centre(cell);
     slopes.value[cell.index] *= cap_slope;
   });
-  const auto finish = [&](auto exponent) {
-    weights.each([&](float& x, Cell cell) { x = exponent(terms.shift(cell), x); });
-    terms.read_deltas();
-    weights.each([&](float& x, Cell) { x = ptx::exp2(x); });
-  };
-  const kernels::Units units = logits.units();
-  if (large) {
-    finish([&](kernels::Shift shift, float x) { return shift.exponent(x, units); });
-  } else {
-    finish([&](kernels::Shift shift, float x) { return shift.small_exponent(x, units); });
-  }
+  kernels::recompute_weights(
+      weights, logits.units(), large, [&](Cell cell) { return terms.shift(cell); },
+      [&] { terms.read_deltas(); });
   midway();
   wait_for_products<0>(slopes);
   slopes.each([&](float& x, Cell cell) {

@@ -29,12 +29,7 @@ class StagedResults {
   FOVEATE_DEVICE void put(u32 tile, int warp, const Fragment<padded(kDim)>& sums,
                           const Both<kernels::Finish>& finish) {
     ptx::Barrier& full = rings_[warp / 4].claim(tile);
-    Packed<kElement, padded(kDim)> packed;
-    FOVEATE_UNROLL
-    for (int i = 0; i < packed.kSize; ++i) {
-      packed.value[i] = finish[i % 2].template word<kElement>(sums, i % 2, i / 2);
-    }
-    store_packed(Buffers{}[warp / 4], warp % 4 * kWarpRows, packed);
+    store_finished<kElement>(Buffers{}[warp / 4], warp % 4 * kWarpRows, sums, finish);
     __syncwarp();
     full.arrive_as_warp();
   }

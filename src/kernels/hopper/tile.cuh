@@ -19,13 +19,15 @@ using kernels::Row;
 // Where a tile lies in its tensor, and how many rows from there are its sequence's to touch.
 struct Window {
   Position first;
-  int rows;  // any int
+  int rows;           // any int
+  bool once = false;  // no other block loads it
 };
 
 FOVEATE_DEVICE Window held_window(const schedule::WorkItem& item, Side side) {
   const rules::Extent extent = item.sequence.extent(side);
   return {{item.sequence.batch_of(side), item.head, extent.start + item.row},
-          extent.length - item.row};
+          extent.length - item.row,
+          true};
 }
 
 // `column` is the block's first, and `side` that of the columns.
@@ -35,10 +37,15 @@ FOVEATE_DEVICE Window streamed_window(const schedule::WorkItem& item, Side side,
           item.columns.end - column};
 }
 
-// The columns that any of a warpgroup's rows sees. The group can skip blocks outside them.
-FOVEATE_DEVICE Range group_reach(const rules::Visibility& visibility, Side side, int first_row) {
-  const Range any = visibility.reach(side, {first_row, first_row + kGroupRows}).any;
-  return {ptx::uniform(any.begin), ptx::uniform(any.end)};
+FOVEATE_DEVICE Range uniform(Range range) {
+  return {ptx::uniform(range.begin), ptx::uniform(range.end)};
+}
+
+// What a warpgroup's rows see. The group can skip blocks outside `any`. A first tile's group may
+// lie before the sequence.
+FOVEATE_DEVICE rules::Reach group_reach(const rules::Visibility& visibility, Side side,
+                                        int first_row) {
+  return visibility.reach(side, {greater(first_row, 0), first_row + kGroupRows});
 }
 
 // Panels of 64 columns, each swizzled. The copy engine fills columns past kDim with zeros.
@@ -70,6 +77,14 @@ struct alignas(1024) Tile {
     return chunk / 8 * kPanelBytes + row * kRowBytes + ((chunk ^ row) % 8) * 16;
   }
 
+  // The lane's address for moving a warp's rows of columns [16 * step, 16 * step + 16) as four
+  // matrices. The swizzle is an exclusive or, so one register serves for every step.
+  FOVEATE_DEVICE u32 operand_address(int first_row, int step) const {
+    const u32 first =
+        address() + first_row * kRowBytes + offset(ptx::lane() % 16, ptx::lane() / 16);
+    return (first ^ step % 4 * 32U) + step / 4 * kPanelBytes;
+  }
+
   // Whole panels of this tile, as a narrower one.
   template <int kWidth>
   FOVEATE_DEVICE const Tile<kRows, kWidth>& columns_from(int first) const {
@@ -81,7 +96,7 @@ struct alignas(1024) Tile {
   FOVEATE_DEVICE void load(const TensorMap& map, const Window& window, ptx::Barrier& done,
                            int first_column = 0) {
     each_box(map, window, first_column, [&](const ptx::Corner& corner, u32 at) {
-      ptx::load_box(address() + at, &map, corner, done);
+      ptx::load_box(address() + at, &map, corner, done, window.once);
     });
   }
 
@@ -188,15 +203,25 @@ FOVEATE_DEVICE void start_transposed_sum(Fragment<kDim>& sum, const Tile<kRows, 
 template <Element kElement, int kRows, int kDim, int kColumns>
 FOVEATE_DEVICE void store_packed(Tile<kRows, kDim>& tile, int first_row,
                                  const Packed<kElement, kColumns>& from) {
-  // The swizzle is an exclusive or, so one register serves for all the addresses.
-  const u32 first =
-      tile.address() + first_row * tile.kRowBytes + tile.offset(ptx::lane() % 16, ptx::lane() / 16);
   FOVEATE_UNROLL
   for (int step = 0; step < kColumns / 16; ++step) {
     const u32* words = &from.value[4 * step];
-    ptx::store_matrices((first ^ step % 4 * 32U) + step / 4 * tile.kPanelBytes,
+    ptx::store_matrices(tile.operand_address(first_row, step),
                         {words[0], words[1], words[2], words[3]});
   }
+}
+
+// The same for a warp's sums, which it scales and rounds.
+template <Element kElement, int kRows, int kDim>
+FOVEATE_DEVICE void store_finished(Tile<kRows, kDim>& tile, int first_row,
+                                   const Fragment<padded(kDim)>& sums,
+                                   const Both<kernels::Finish>& finish) {
+  Packed<kElement, padded(kDim)> packed;
+  FOVEATE_UNROLL
+  for (int i = 0; i < packed.kSize; ++i) {
+    packed.value[i] = finish[i % 2].template word<kElement>(sums, i % 2, i / 2);
+  }
+  store_packed(tile, first_row, packed);
 }
 
 }  // namespace foveate::hopper

@@ -21,14 +21,6 @@ struct Packed<Element::kE4m3, kKeys> {
       value[i] = ptx::pack_e4m3(pair[0], pair[1], pair[4], pair[5]);
     }
   }
-
-  // Whether any of a row's weights has reached 448, the largest number, whose code is 0x7e.
-  FOVEATE_DEVICE bool saturates(int half) const {
-    u32 carries = 0;
-    FOVEATE_UNROLL
-    for (int i = half; i < kSize; i += 2) carries |= value[i] + 0x02020202U;
-    return (carries & 0x80808080U) != 0;
-  }
 };
 
 }  // namespace foveate::kernels
@@ -37,11 +29,10 @@ namespace foveate::hopper {
 
 // For `warp` of kWarps. Within each 16, the keys end up in the order in which a thread holds their
 // weights.
-template <int kWarps, int kKeys, int kDim>
+template <int kWarps, int kBatch, int kKeys, int kDim>
 FOVEATE_DEVICE void transpose_values(const Tile<kKeys, kDim / 2>& from, Tile<kDim, kKeys / 2>& to,
                                      int warp) {
   constexpr int kSteps = kKeys / 16;
-  constexpr int kBatch = 2;  // loads in flight, as registers allow
   const u32 lane = ptx::lane();
   // A loaded word has an even and an odd column. Half of a stored matrix's rows take the one and
   // half the other, which puts them in different banks.

@@ -14,13 +14,22 @@ FOVEATE_DEVICE void prefetch_map(const void* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }
 
-FOVEATE_DEVICE void load_box(u32 to, const void* map, const Corner& c, Barrier& done) {
-  asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(to),
-      "l"(map), "r"(done.address()), "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2]), "r"(c.at[3]),
-      "r"(c.at[4])
-      : "memory");
+// With `once`, nobody will want the box again, and it is the first to leave L2.
+FOVEATE_DEVICE void load_box(u32 to, const void* map, const Corner& c, Barrier& done, bool once) {
+#define FOVEATE_LOAD_BOX(first, hint, policy)                                                     \
+  asm volatile("{" first                                                                          \
+               "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes" hint \
+               " [%0], [%1, {%3, %4, %5, %6, %7}], [%2]" policy ";}" ::"r"(to),                   \
+               "l"(map), "r"(done.address()), "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2]),           \
+               "r"(c.at[3]), "r"(c.at[4])                                                         \
+               : "memory")
+  if (once) {
+    FOVEATE_LOAD_BOX(".reg .b64 p; createpolicy.fractional.L2::evict_first.b64 p;",
+                     ".L2::cache_hint", ", p");
+  } else {
+    FOVEATE_LOAD_BOX("", "", "");
+  }
+#undef FOVEATE_LOAD_BOX
 }
 
 // Brings a box as far as L2.

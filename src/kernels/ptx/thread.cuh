@@ -86,6 +86,7 @@ FOVEATE_DEVICE void wait_for_previous_kernel() {}
 // reads and writes across a fence or a wait.
 FOVEATE_DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
 FOVEATE_DEVICE void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
+FOVEATE_DEVICE void pin(u16*& x) { asm volatile("" : "+l"(x)); }
 
 // Sixteen bytes, moved by one instruction.
 struct alignas(16) Words {

@@ -73,6 +73,7 @@ std::vector<Case> cases() {
   return {
       Case("dim64", 64, 64),
       Case("dim64_short", 64, 64).where([](Problem& p) { p.rows_q = p.rows_k = 128; }),
+      Case("dim64_four_groups", 64, 64).where([](Problem& p) { p.rows_q = p.rows_k = 256; }),
       Case("dim96_half", 96, 96).where(half),
       Case("dim128", 128, 128),
       Case("dim128_short", 128, 128).where([](Problem& p) { p.rows_q = p.rows_k = 128; }),

@@ -13,7 +13,7 @@ using emulator::add_floats;
 using emulator::commit_stores;
 using emulator::prefetch_map;
 
-inline void load_box(u32 to, const void* map, const Corner& c, Barrier& done) {
+inline void load_box(u32 to, const void* map, const Corner& c, Barrier& done, bool /*once*/) {
   emulator::load_box(to, map, c.at, done.address());
 }
 
