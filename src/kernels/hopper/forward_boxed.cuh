@@ -11,7 +11,7 @@ struct Producers {
     KeyBlocks::serve<kConfig.tile()>(
         shared.work, params.common, [&](const schedule::WorkItem& item) {
           if constexpr (kConfig.lazy) {
-            find_reaches(shared.reaches[count++ % WorkQueue::kDepth], params, item);
+            find_reaches(shared.reaches[WorkQueue::slot(count++)], params, item);
           }
         });
   }

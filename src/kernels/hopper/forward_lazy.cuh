@@ -30,7 +30,7 @@ class Consumer : Steps<kernels::LazySoftmax<kWeight>> {
 
   FOVEATE_DEVICE void attend(const Work& work) {
     const schedule::WorkItem& item = work.item();
-    const rules::Reach& reach = shared_.reaches[work.count() % WorkQueue::kDepth][warp_ / 4];
+    const rules::Reach& reach = shared_.reaches[WorkQueue::slot(work.count())][warp_ / 4];
     const Range seen = uniform(reach.any);
     whole_ = uniform(reach.all);
     begin_blocks(work);

@@ -18,6 +18,9 @@ class WorkQueue {
   static constexpr int kNotice = 3;
   static constexpr int kDepth = 4;
 
+  // Where the item of that count is held, and anything that goes with it.
+  FOVEATE_DEVICE static int slot(u32 count) { return Ring<kDepth>::stage(count); }
+
   FOVEATE_DEVICE void init(int consumer_warps) {
     ring_.init(1, consumer_warps);
     wanted_.init(1);
