@@ -42,10 +42,10 @@ def dynamic_mask(device: torch.device) -> list[Case]:
 def training_cases(shape: Shape, device: torch.device, clock: Clock) -> list[Case]:
     def selecting(pattern: str) -> tuple[Forwards, Sequence[Tensor]]:
         q, k, v = shape.heads.random_qkv((1, shape.length), device)
-        inputs = (q, k, v, _scores(pattern, shape, device).requires_grad_())
+        inputs = (q, k, v, make_scores(pattern, shape, device).requires_grad_())
         forwards = {
             OURS: partial(foveate.dynamic_mask_attention, *inputs, keep=shape.keep),
-            REFERENCE: partial(_plain, *inputs, shape.keep),
+            REFERENCE: partial(plain_attention, *inputs, shape.keep),
         }
         if shape.length <= _LONGEST_DENSE_MASK:
             forwards = {"efficient": partial(_through_dense_mask, *inputs, shape.keep), **forwards}
@@ -60,7 +60,11 @@ def training_cases(shape: Shape, device: torch.device, clock: Clock) -> list[Cas
             for name, api in peers.flash_apis(device).items()
         }
         equal = torch.zeros(1, shape.heads.kv, shape.length, device=device)
-        return {**forwards, REFERENCE: partial(_plain, q, k, v, equal, shape.keep)}, (q, k, v)
+        return {**forwards, REFERENCE: partial(plain_attention, q, k, v, equal, shape.keep)}, (
+            q,
+            k,
+            v,
+        )
 
     cases = both_passes(_SUITE, f"{shape} window", window, None, clock)
     for pattern in ("random", "plateau"):
@@ -91,14 +95,14 @@ def decode_case(shape: Shape, device: torch.device, clock: Clock) -> Case:
         step = partial(attend, shape.length, shape.length + 1)
         contenders: Forwards = {
             OURS: replayed(step) if device.type == "cuda" else step,
-            REFERENCE: partial(_plain, q[:, -1:], k, v, scores, shape.keep),
+            REFERENCE: partial(plain_attention, q[:, -1:], k, v, scores, shape.keep),
         }
         return race(contenders, clock)
 
     return Case(f"{_SUITE}.decode", str(shape), measure)
 
 
-def _scores(pattern: str, shape: Shape, device: torch.device) -> Tensor:
+def make_scores(pattern: str, shape: Shape, device: torch.device) -> Tensor:
     size = (1, shape.heads.kv, shape.length)
     if pattern == "random":
         return torch.rand(size, device=device) + 0.5
@@ -120,7 +124,7 @@ def _through_dense_mask(q: Tensor, k: Tensor, v: Tensor, scores: Tensor, keep: i
     return peers.sdpa(q, k, v, causal=False, backend=SDPBackend.EFFICIENT_ATTENTION, mask=bias)
 
 
-def _plain(q: Tensor, k: Tensor, v: Tensor, scores: Tensor, keep: int) -> Tensor:
+def plain_attention(q: Tensor, k: Tensor, v: Tensor, scores: Tensor, keep: int) -> Tensor:
     """From the definition, in fp32, for one sequence and `keep` of its queries at a time."""
     heads = torch.arange(k.size(2), device=q.device)[:, None]
     best_first = scores[0].argsort(stable=True).flip(-1)
