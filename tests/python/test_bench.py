@@ -169,6 +169,7 @@ def test_gpu_suites_count_their_work():
     assert cases["dense.fwd b32 s1024 h32/32 d64 full"].work == 2**38 / 1e12
     assert cases["dense.bwd b2 s8192 h32/8 d128 causal"].work == pytest.approx(2.5 * 2**40 / 1e12)
     assert cases["fp8.fwd b2 s16384 h16/16 d128 causal"].work == 2**41 / 1e12
+    assert cases["uneven.fwd b16 s1500 h28/4 d128 causal"].work == 0.258048
     assert "varlen.bwd short h32/8 d128 causal" in cases
     assert cases["decode ragged h32/8 d128 page16"].work == 0.679948288
     assert cases["decode b64 s4k h32/8 d128 page1"].work == 2**30 / 1e9
@@ -221,6 +222,15 @@ def test_a_small_fp8_case_reports_its_errors(tmp_path):
     assert 0 < max(errors[OURS], errors["bf16"]) < 2**-7 < errors["rescaled"] < 2**-4
     assert errors["rescaled"] < errors["rounded"]
     assert any(f"error: rounded {errors['rounded']:.2%}," in line for line in rendered([result]))
+
+
+def test_widely_spread_scores_lose_fewer_weights_to_rounding():
+    heads = training.Heads(query=2, kv=2, dim=64)
+    narrow, wide = (
+        run_case(fp8.fp8_case(1, 600, heads, False, CPU, unit_clock, spread)) for spread in (1, 5)
+    )
+    assert wide.case.name == f"{narrow.case.name} spread5"
+    assert wide.timings.errors["rounded"] < narrow.timings.errors["rounded"] / 4
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

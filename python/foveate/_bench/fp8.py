@@ -21,15 +21,27 @@ _BOOST = 256  # a weight of 1 becomes the largest power of two in FP8
 
 
 def fp8(device: torch.device) -> list[Case]:
-    return [fp8_case(*shape, device, gpu_clock) for shape in dense_shapes()]
+    longest = (2, 16384, Heads(16, 16, 128), False)
+    return [
+        *(fp8_case(*shape, device, gpu_clock) for shape in dense_shapes()),
+        *(fp8_case(*longest, device, gpu_clock, spread) for spread in (2, 5)),
+    ]
 
 
 def fp8_case(
-    batch: int, length: int, heads: Heads, causal: bool, device: torch.device, clock: Clock
+    batch: int,
+    length: int,
+    heads: Heads,
+    causal: bool,
+    device: torch.device,
+    clock: Clock,
+    spread: int = 1,
 ) -> Case:
+    """`spread` is the standard deviation of the scaled scores."""
+
     def measure() -> Timings:
-        random = heads.random_qkv((batch, length), device)
-        stored, scales, (q, k, v) = zip(*(_quantized(x.detach()) for x in random), strict=True)
+        q, k, v = (x.detach() for x in heads.random_qkv((batch, length), device))
+        stored, scales, (q, k, v) = zip(*map(_quantized, (q * spread, k, v)), strict=True)
 
         def named(suffix: str) -> dict[str, Any]:
             return {f"{name}_{suffix}": scale for name, scale in zip("qkv", scales, strict=True)}
@@ -46,7 +58,7 @@ def fp8_case(
         errors = {name: ((out - exact).norm() / exact.norm()).item() for name, out in outs.items()}
         return replace(timings, errors=errors)
 
-    name = f"b{batch} s{length} {heads.label(causal)}"
+    name = f"b{batch} s{length} {heads.label(causal)}" + (f" spread{spread}" if spread > 1 else "")
     return Case("fp8.fwd", name, measure, "TFLOP/s", heads.teraflop([length] * batch, causal))
 
 

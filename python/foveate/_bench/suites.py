@@ -12,6 +12,7 @@ Suite = Callable[[torch.device], list[Case]]
 SUITES: dict[str, dict[str, Suite]] = {
     "cuda": {
         "dense": training.dense,
+        "uneven": training.uneven,
         "varlen": training.varlen,
         "fp8": fp8.fp8,
         "decode": decode.decode,

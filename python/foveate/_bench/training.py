@@ -1,4 +1,4 @@
-"""The GPU suites `dense` and `varlen`: forward and backward at training shapes, in bf16."""
+"""The GPU suites `dense`, `uneven` and `varlen`: both passes at training shapes, in bf16."""
 
 import itertools
 import random
@@ -62,6 +62,21 @@ def dense(device: torch.device) -> list[Case]:
     return [case for shape in shapes for case in dense_cases(*shape, device, gpu_clock)]
 
 
+def uneven(device: torch.device) -> list[Case]:
+    """Lengths, head counts and dims that models have, and that are no powers of two."""
+    shapes = [
+        (128, 197, Heads(12, 12, 64), False),
+        (64, 577, Heads(16, 16, 64), False),
+        (16, 1500, Heads(20, 20, 64), False),
+        (32, 729, Heads(16, 16, 72), False),
+        (4, 4608, Heads(24, 24, 128), False),
+        (32, 577, _GROUPED, True),
+        (16, 1500, Heads(28, 4, 128), True),
+        (16, 1500, Heads(16, 8, 256), True),
+    ]
+    return [case for shape in shapes for case in dense_cases(*shape, device, gpu_clock, "uneven")]
+
+
 def varlen(device: torch.device) -> list[Case]:
     rng = random.Random(0)
     skewed = [16384, 4096, 4096] + [rng.randint(16, 512) for _ in range(32)]
@@ -73,7 +88,13 @@ def varlen(device: torch.device) -> list[Case]:
 
 
 def dense_cases(
-    batch: int, length: int, heads: Heads, causal: bool, device: torch.device, clock: Clock
+    batch: int,
+    length: int,
+    heads: Heads,
+    causal: bool,
+    device: torch.device,
+    clock: Clock,
+    suite: str = "dense",
 ) -> list[Case]:
     def setup() -> tuple[Forwards, Sequence[Tensor]]:
         q, k, v = heads.random_qkv((batch, length), device)
@@ -88,7 +109,7 @@ def dense_cases(
         return forwards, (q, k, v)
 
     name = f"b{batch} s{length} {heads.label(causal)}"
-    return both_passes("dense", name, setup, heads.teraflop([length] * batch, causal), clock)
+    return both_passes(suite, name, setup, heads.teraflop([length] * batch, causal), clock)
 
 
 def packed_cases(
