@@ -102,10 +102,11 @@ def test_an_output_folder_leaves_the_original(old, current, tmp_path):
 
 
 @needs_nvrtc
-def test_format_2_needs_only_the_bundle_under_any_name(current, tmp_path):
+@pytest.mark.parametrize("release", ["0.2.0", "0.3.0"])
+def test_format_2_needs_only_the_bundle_under_any_name(current, tmp_path, release):
     good = (current / "merging.bundle").read_bytes()
     deployed, link = tmp_path / "kernels.bin", tmp_path / "link"
-    released = FIXTURES / "built-by-0.2.0/merging.bundle.xz"
+    released = FIXTURES / f"built-by-{release}/merging.bundle.xz"
     deployed.write_bytes(lzma.decompress(released.read_bytes()))
     link.symlink_to(deployed)
     assert upgrade(link) == 0
