@@ -44,6 +44,7 @@ QUICK = {
     "test_features_combined[0]",
     "test_forbidding_compiles_leaves_the_cache",
     "test_format_1_serves_while_the_sources_are_the_same",
+    "test_fp8_widely_spread_scores",
     "test_gradient_through_lse",
     "test_many_keys_briefly",
     "test_merged_parts_equal_attention_over_all_keys",

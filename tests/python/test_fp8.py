@@ -87,6 +87,13 @@ def test_fp8_score_rules(device, case):
 
 
 @pytest.mark.parametrize("dim", DIMS)
+@pytest.mark.parametrize("spread", [3, 5, 10, 20])
+def test_fp8_widely_spread_scores(device, spread, dim):
+    """A row's largest score often comes late, and far above those before it."""
+    check(call_of(dense(1, 130, 900, heads=2, dim=dim, scale=spread * dim**-0.5)), device)
+
+
+@pytest.mark.parametrize("dim", DIMS)
 def test_fp8_equal_weights_count_each_key_once(device, dim):
     """Nothing is rounded before the output, so one key too many or too few shows."""
     call = call_of(RAGGED.but(dim=dim, window=(200, 3)))

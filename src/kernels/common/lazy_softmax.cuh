@@ -8,6 +8,9 @@
 
 namespace foveate::kernels {
 
+// An FP8 row's top weight is 32, which uses most of e4m3's range and leaves room for larger ones.
+constexpr int kFp8Lift = 5;
+
 template <Element kWeight>
 class LazySoftmax : public Softmax {
  public:
@@ -15,13 +18,13 @@ class LazySoftmax : public Softmax {
   FOVEATE_DEVICE bool blind() const { return ptx::any_lane(blind(0) || blind(1)); }
 
   // Fills `weights`. If a row has outgrown its top, returns false and counts nothing, and
-  // find_weights() must follow. A `final` try comes after every top has been raised.
+  // find_weights() must follow. A row is `settled` once its top has been raised for this block.
   template <int kColumns>
   FOVEATE_DEVICE bool try_weights(Fragment<kColumns>& logits, Packed<kWeight, kColumns>& weights,
-                                  bool final = false) {
+                                  Both<bool> settled = {}) {
     // FP8's are summed in runs, which stay in range while no weight exceeds the top.
     constexpr int kCells = kColumns / 4;
-    constexpr int kRuns = kWeight == Element::kE4m3 ? ceil_div(kCells, 12) : 1;
+    constexpr int kRuns = kFp8 ? ceil_div(kCells, 12) : 1;
     float runs[2][kRuns] = {};
     Fragment<kColumns> wide;
     wide.each([&](float& x, Cell cell) {
@@ -39,7 +42,7 @@ class LazySoftmax : public Softmax {
         added[half] += runs[half][i];
         most = fmaxf(most, runs[half][i]);
       }
-      over_[half] = !final && most > room(half);
+      over_[half] = !settled[half] && most > room(half);
     }
     const bool fits = !ptx::any_lane(over_[0] || over_[1]);
     for (int half = 0; half < 2; ++half) sum_[half] += fits ? added[half] : 0;
@@ -60,11 +63,15 @@ class LazySoftmax : public Softmax {
         raise(logits, units, rises);
         on_rise();
       }
-      if (try_weights(logits, weights, tried)) return;
+      // A row's first block always has room for 16-bit weights, but not for FP8's.
+      const Both<bool> settled = both([&](int half) { return tried || (kFp8 && rises[half]); });
+      if (try_weights(logits, weights, settled)) return;
     }
   }
 
  private:
+  static constexpr bool kFp8 = kWeight == Element::kE4m3;
+
   FOVEATE_DEVICE bool blind(int half) const { return top_[half] == -ptx::infinity(); }
 
   template <int kColumns>
@@ -82,9 +89,11 @@ class LazySoftmax : public Softmax {
   }
 
   // A weight mustn't overflow. Nor may one that isn't exactly 1 be nearly all of its row, whose
-  // result would then miss that key's value by the weight's rounding.
+  // result would then miss that key's value by the weight's rounding. FP8's is so coarse that such
+  // a weight may be no more than the sum so far, plus a top weight.
   FOVEATE_DEVICE float room(int half) const {
-    return kWeight == Element::kE4m3 ? 448 : fminf(fmaf(sum_[half], 0x1p9F, 0x1p9F), 0x1p15F);
+    return kFp8 ? fminf(sum_[half] + (1 << kFp8Lift), 448)
+                : fminf(fmaf(sum_[half], 0x1p9F, 0x1p9F), 0x1p15F);
   }
 
   Anchor anchor_[2];

@@ -1,6 +1,7 @@
 // The steps of a consumer warp in the forward pass, which its loop puts in order.
 #pragma once
 
+#include "kernels/common/lazy_softmax.cuh"
 #include "kernels/common/row_end.cuh"
 #include "kernels/hopper/forward_shared.cuh"
 
@@ -48,10 +49,9 @@ class Steps {
     return kernels::both([&](int half) { return row(item, kernels::thread_row(half)); });
   }
 
-  // An FP8 row's top weight is 32, which uses most of e4m3's range and leaves room for larger ones.
   FOVEATE_DEVICE kernels::Units units() const {
     kernels::Units units = logits_.units();
-    units.lift = kFp8Products ? 5 : 0;
+    units.lift = kFp8Products ? kernels::kFp8Lift : 0;
     return units;
   }
 
