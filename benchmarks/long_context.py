@@ -4,36 +4,26 @@ It needs a GPU with 80 GB, which is why `foveate bench dynamic_mask` stops at 12
 """
 
 import json
-import statistics
-from collections.abc import Callable
 from functools import partial
 
 import torch
-from torch import Tensor
 
 import foveate
 from foveate._bench.clocks import gpu_clock
 from foveate._bench.dynamic_mask import Shape, make_scores, plain_attention
-from foveate._bench.race import ROUNDS, TOLERANCE
+from foveate._bench.race import REFERENCE, Contender, race
+from foveate._bench.results import OURS
 
 
-def median_seconds(call: Callable[[], object]) -> float:
-    return statistics.median(time for _ in range(ROUNDS) for time in gpu_clock(call))
-
-
-def check_last_rows(inputs: list[Tensor], keep: int, out: Tensor, dout: Tensor, dq: Tensor) -> None:
-    """Compares `out` and `dq` with the definition's, for the last `keep` queries."""
-    q, *rest = (x.detach() for x in inputs)
-    last = q[:, -keep:].requires_grad_()
-    want_out = plain_attention(last, *rest, keep)
-    (want_dq,) = torch.autograd.grad(want_out, last, dout[:, -keep:])
-    for name, got, want in (("out", out, want_out), ("dq", dq, want_dq)):
-        error = (got[:, -keep:].float() - want.float()).norm() / want.float().norm()
-        if not error <= TOLERANCE:
-            raise SystemExit(f"{name} differs from the reference's by {error:.1%}")
+def checked_seconds(ours: Contender, reference: Contender) -> float:
+    timings = race({OURS: ours, REFERENCE: reference}, gpu_clock)
+    if timings.notes:
+        raise SystemExit("; ".join(f"{name}: {note}" for name, note in timings.notes.items()))
+    return timings.seconds[OURS]
 
 
 def measure(shape: Shape, device: torch.device) -> dict[str, object]:
+    """Times whole passes, and checks the output and dq of the last `keep` queries."""
     torch.manual_seed(0)
     torch.cuda.reset_peak_memory_stats()
     inputs = shape.heads.random_qkv((1, shape.length), device)
@@ -42,15 +32,22 @@ def measure(shape: Shape, device: torch.device) -> dict[str, object]:
     out = forward()
     dout = torch.randn_like(out)
     backward = partial(torch.autograd.grad, out, inputs, dout, retain_graph=True)
-    dq = backward()[0]
+    backward()
     peak_bytes = torch.cuda.max_memory_allocated()
-    check_last_rows(inputs, shape.keep, out.detach(), dout, dq)
+
+    rows = slice(-shape.keep, None)
+    q, *rest = (x.detach() for x in inputs)
+    last = q[:, rows].requires_grad_()
+    plain = partial(plain_attention, last, *rest, shape.keep)
     with torch.no_grad():
-        forward_seconds = median_seconds(forward)
+        forward_seconds = checked_seconds(lambda: forward()[:, rows], plain)
+    backward_seconds = checked_seconds(
+        lambda: backward()[0][:, rows], lambda: torch.autograd.grad(plain(), last, dout[:, rows])
+    )
     return {
         "case": f"{shape} random",
         "forward_seconds": forward_seconds,
-        "backward_seconds": median_seconds(backward),
+        "backward_seconds": backward_seconds,
         "peak_bytes": peak_bytes,
     }
 

@@ -60,11 +60,8 @@ def training_cases(shape: Shape, device: torch.device, clock: Clock) -> list[Cas
             for name, api in peers.flash_apis(device).items()
         }
         equal = torch.zeros(1, shape.heads.kv, shape.length, device=device)
-        return {**forwards, REFERENCE: partial(plain_attention, q, k, v, equal, shape.keep)}, (
-            q,
-            k,
-            v,
-        )
+        reference = partial(plain_attention, q, k, v, equal, shape.keep)
+        return {**forwards, REFERENCE: reference}, (q, k, v)
 
     cases = both_passes(_SUITE, f"{shape} window", window, None, clock)
     for pattern in ("random", "plateau"):

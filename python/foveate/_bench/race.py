@@ -15,9 +15,9 @@ from foveate._bench.results import OURS, Timings, describe_error
 Contender = Callable[[], Tensor | tuple[Tensor, ...]]
 Forwards = Mapping[str, Callable[[], Tensor]]
 
-ROUNDS = 3
+_ROUNDS = 3
 # Relative, in the L2 norm: far above bf16's rounding, far below the effect of a skipped tile.
-TOLERANCE = 0.03
+_TOLERANCE = 0.03
 _SEED = 1  # set before each compared call, so that all make the same random draws
 
 REFERENCE = "reference"
@@ -41,7 +41,7 @@ def race(
     clock: Clock,
     *,
     random: bool = False,
-    tolerance: float = TOLERANCE,
+    tolerance: float = _TOLERANCE,
 ) -> Timings:
     """Gives each contender's median time.
 
@@ -61,7 +61,7 @@ def race(
 
     # Taking turns spreads any drift in clock speed or temperature evenly.
     samples: dict[str, list[float]] = {name: [] for name in ready}
-    for _ in range(ROUNDS):
+    for _ in range(_ROUNDS):
         for name, call in ready.items():
             samples[name] += clock(call)
     seconds = {name: statistics.median(times) for name, times in samples.items()}
