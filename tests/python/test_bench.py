@@ -183,7 +183,7 @@ def test_gpu_suites_count_their_work():
 def test_small_training_cases_agree_with_their_peers(device):
     device, clock = (CPU, clocks.wall_clock) if device == "cpu" else (CUDA, clocks.gpu_clock)
     heads = training.Heads(query=4, kv=2, dim=128)
-    cases = training.dense_cases(2, 130, heads, True, device, clock)
+    cases = training.dense_cases(training.DenseShape(2, 130, heads, True), device, clock)
     if device.type == "cuda":  # PyTorch has no packed attention for the CPU
         cases += training.packed_cases("small", [200, 7, 64], heads, device, clock)
     for case in cases:
@@ -215,7 +215,7 @@ def test_small_decode_cases_agree_with_their_reference(device, changes):
 
 def test_a_small_fp8_case_reports_its_errors(tmp_path):
     heads = training.Heads(query=2, kv=2, dim=64)
-    result = run_case(fp8.fp8_case(2, 300, heads, True, CPU, unit_clock))
+    result = run_case(fp8.fp8_case(training.DenseShape(2, 300, heads, True), CPU, unit_clock))
     assert result.timings.notes == {}
     report.write_json(tmp_path / "out", {}, [result])
     errors = json.loads((tmp_path / "out").read_text())["rows"][0]["errors"]
@@ -225,10 +225,8 @@ def test_a_small_fp8_case_reports_its_errors(tmp_path):
 
 
 def test_widely_spread_scores_lose_fewer_weights_to_rounding():
-    heads = training.Heads(query=2, kv=2, dim=64)
-    narrow, wide = (
-        run_case(fp8.fp8_case(1, 600, heads, False, CPU, unit_clock, spread)) for spread in (1, 5)
-    )
+    shape = training.DenseShape(1, 600, training.Heads(query=2, kv=2, dim=64), False)
+    narrow, wide = (run_case(fp8.fp8_case(shape, CPU, unit_clock, spread)) for spread in (1, 5))
     assert wide.case.name == f"{narrow.case.name} spread5"
     assert wide.timings.errors["rounded"] < narrow.timings.errors["rounded"] / 4
 

@@ -12,7 +12,7 @@ from foveate._bench import peers
 from foveate._bench.clocks import Clock, gpu_clock
 from foveate._bench.race import race
 from foveate._bench.results import OURS, Case, Timings
-from foveate._bench.training import Heads, dense_shapes
+from foveate._bench.training import DenseShape, Heads, dense_shapes
 from foveate._operands import FP8
 
 _SAMPLED_ROWS = 32
@@ -21,26 +21,19 @@ _BOOST = 256  # a weight of 1 becomes the largest power of two in FP8
 
 
 def fp8(device: torch.device) -> list[Case]:
-    longest = (2, 16384, Heads(16, 16, 128), False)
+    longest = DenseShape(2, 16384, Heads(16, 16, 128), False)
     return [
-        *(fp8_case(*shape, device, gpu_clock) for shape in dense_shapes()),
-        *(fp8_case(*longest, device, gpu_clock, spread) for spread in (2, 5)),
+        *(fp8_case(shape, device, gpu_clock) for shape in dense_shapes()),
+        *(fp8_case(longest, device, gpu_clock, spread) for spread in (2, 5)),
     ]
 
 
-def fp8_case(
-    batch: int,
-    length: int,
-    heads: Heads,
-    causal: bool,
-    device: torch.device,
-    clock: Clock,
-    spread: int = 1,
-) -> Case:
+def fp8_case(shape: DenseShape, device: torch.device, clock: Clock, spread: int = 1) -> Case:
     """`spread` is the standard deviation of the scaled scores."""
+    length, causal = shape.length, shape.causal
 
     def measure() -> Timings:
-        q, k, v = (x.detach() for x in heads.random_qkv((batch, length), device))
+        q, k, v = (x.detach() for x in shape.random_qkv(device))
         stored, scales, (q, k, v) = zip(*map(_quantized, (q * spread, k, v)), strict=True)
 
         def named(suffix: str) -> dict[str, Any]:
@@ -58,8 +51,8 @@ def fp8_case(
         errors = {name: ((out - exact).norm() / exact.norm()).item() for name, out in outs.items()}
         return replace(timings, errors=errors)
 
-    name = f"b{batch} s{length} {heads.label(causal)}" + (f" spread{spread}" if spread > 1 else "")
-    return Case("fp8.fwd", name, measure, "TFLOP/s", heads.teraflop([length] * batch, causal))
+    name = f"{shape} spread{spread}" if spread > 1 else str(shape)
+    return Case("fp8.fwd", name, measure, "TFLOP/s", shape.teraflop())
 
 
 def _quantized(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:

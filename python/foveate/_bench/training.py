@@ -45,36 +45,53 @@ class Heads:
         ]
 
 
+@dataclass(frozen=True)
+class DenseShape:
+    batch: int
+    length: int
+    heads: Heads
+    causal: bool
+
+    def __str__(self) -> str:
+        return f"b{self.batch} s{self.length} {self.heads.label(self.causal)}"
+
+    def teraflop(self) -> float:
+        return self.heads.teraflop([self.length] * self.batch, self.causal)
+
+    def random_qkv(self, device: torch.device) -> list[Tensor]:
+        return self.heads.random_qkv((self.batch, self.length), device)
+
+
 _GROUPED = Heads(query=32, kv=8, dim=128)
 
 
-def dense_shapes() -> Iterator[tuple[int, int, Heads, bool]]:
-    """Batch, length, heads and causality, at one count of tokens and one width of model."""
+def dense_shapes() -> Iterator[DenseShape]:
+    """Shapes at one count of tokens and one width of model."""
     for dim, causal, length in itertools.product(
         (64, 128, 256), (False, True), (1024, 4096, 16384)
     ):
         heads = Heads(_MODEL_WIDTH // dim, _MODEL_WIDTH // dim, dim)
-        yield _TOKENS // length, length, heads, causal
+        yield DenseShape(_TOKENS // length, length, heads, causal)
 
 
 def dense(device: torch.device) -> list[Case]:
-    shapes = [*dense_shapes(), (2, 8192, _GROUPED, True)]
-    return [case for shape in shapes for case in dense_cases(*shape, device, gpu_clock)]
+    shapes = [*dense_shapes(), DenseShape(2, 8192, _GROUPED, True)]
+    return [case for shape in shapes for case in dense_cases(shape, device, gpu_clock)]
 
 
 def uneven(device: torch.device) -> list[Case]:
-    """Lengths, head counts and dims that models have, and that are no powers of two."""
+    """Shapes that models have, at lengths that are no powers of two."""
     shapes = [
-        (128, 197, Heads(12, 12, 64), False),
-        (64, 577, Heads(16, 16, 64), False),
-        (16, 1500, Heads(20, 20, 64), False),
-        (32, 729, Heads(16, 16, 72), False),
-        (4, 4608, Heads(24, 24, 128), False),
-        (32, 577, _GROUPED, True),
-        (16, 1500, Heads(28, 4, 128), True),
-        (16, 1500, Heads(16, 8, 256), True),
+        DenseShape(128, 197, Heads(12, 12, 64), False),
+        DenseShape(64, 577, Heads(16, 16, 64), False),
+        DenseShape(16, 1500, Heads(20, 20, 64), False),
+        DenseShape(32, 729, Heads(16, 16, 72), False),
+        DenseShape(4, 4608, Heads(24, 24, 128), False),
+        DenseShape(32, 577, _GROUPED, True),
+        DenseShape(16, 1500, Heads(28, 4, 128), True),
+        DenseShape(16, 1500, Heads(16, 8, 256), True),
     ]
-    return [case for shape in shapes for case in dense_cases(*shape, device, gpu_clock, "uneven")]
+    return [case for shape in shapes for case in dense_cases(shape, device, gpu_clock, "uneven")]
 
 
 def varlen(device: torch.device) -> list[Case]:
@@ -88,16 +105,12 @@ def varlen(device: torch.device) -> list[Case]:
 
 
 def dense_cases(
-    batch: int,
-    length: int,
-    heads: Heads,
-    causal: bool,
-    device: torch.device,
-    clock: Clock,
-    suite: str = "dense",
+    shape: DenseShape, device: torch.device, clock: Clock, suite: str = "dense"
 ) -> list[Case]:
+    causal = shape.causal
+
     def setup() -> tuple[Forwards, Sequence[Tensor]]:
-        q, k, v = heads.random_qkv((batch, length), device)
+        q, k, v = shape.random_qkv(device)
         forwards = {
             "fa2": partial(peers.sdpa, q, k, v, causal=causal, backend=SDPBackend.FLASH_ATTENTION),
             "cudnn": partial(
@@ -108,8 +121,7 @@ def dense_cases(
             forwards[name] = partial(api.flash_attn_func, q, k, v, causal=causal)
         return forwards, (q, k, v)
 
-    name = f"b{batch} s{length} {heads.label(causal)}"
-    return both_passes(suite, name, setup, heads.teraflop([length] * batch, causal), clock)
+    return both_passes(suite, str(shape), setup, shape.teraflop(), clock)
 
 
 def packed_cases(
