@@ -22,7 +22,7 @@ function(foveate_group_sources directory)
 endfunction()
 
 foveate_group_sources(${PROJECT_SOURCE_DIR})
-# The wheel carries this archive, from which a linker takes or leaves whole files.
-if(SKBUILD)
+# The Python package carries this archive, from which a linker takes or leaves whole files.
+if(FOVEATE_PYTHON AND NOT FOVEATE_LINT_ONLY)
   set_property(TARGET foveate_host PROPERTY UNITY_BUILD OFF)
 endif()
