@@ -97,9 +97,9 @@ test-portable: gpu build-in-place
 	FOVEATE_TARGET=compute_86 FOVEATE_SHARED_LIMIT=101376 $(PYTHON) $(PYTEST) $(CONFORMANCE) $(ARGS)
 	FOVEATE_TARGET=compute_75 FOVEATE_SHARED_LIMIT=65536 $(PYTHON) $(PYTEST) $(CONFORMANCE) $(ARGS)
 
-# The test files for caches, splits and decoding, and a few cases of each other kernel. PyTorch's
-# allocator would hide a stray access inside one of its large blocks. API errors are left out, as
-# PyTorch provokes some on purpose and Foveate checks its own. Each shard has a sanitizer to
+# The test files for caches, splits, merging and decoding, and a few cases of each other kernel.
+# PyTorch's allocator would hide a stray access inside one of its large blocks. API errors are left
+# out, as PyTorch provokes some on purpose and Foveate checks its own. Each shard has a sanitizer to
 # itself, as pytest's own workers can hang under one.
 SHARDS ?= 8
 memcheck: gpu build-in-place

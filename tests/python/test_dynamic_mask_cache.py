@@ -11,6 +11,8 @@ from cases import dense
 from harness import assert_same_bits, expect
 from top_keys import PATTERNS, Selection
 
+pytestmark = pytest.mark.sanitizer
+
 CASE = dense(2, 60, 60, causal=True, dtype=torch.float16)
 CHUNKS = (1, 1, 3, 20, *[1] * 12, 0, 17, *[1] * 6)
 

@@ -11,6 +11,8 @@ from cases import DTYPES, dense
 from foveate import _merge
 from harness import assert_all, assert_same_bits, expect, unit_of_rounding
 
+pytestmark = pytest.mark.sanitizer
+
 
 def random_parts(count, shape, dtype, device="cpu"):
     generator = torch.Generator().manual_seed(count)
@@ -57,7 +59,6 @@ def test_merge_takes_any_strides(device):
     check_merge(outs[:1].expand_as(outs)[..., 1:], lses)
 
 
-@pytest.mark.sanitizer
 def test_merged_parts_equal_attention_over_all_keys(device):
     case = dense(2, 40, 200, sinks=True, lse_gradient=True)
     inputs = case.inputs(device)
