@@ -132,3 +132,11 @@ def checking(device, monkeypatch):
     _native.clear_plans()
     yield device
     _native.clear_plans()
+
+
+@pytest.fixture
+def graph():
+    """An empty CUDA graph, for a test to capture."""
+    if "PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ:  # as under `make memcheck`
+        pytest.skip("a capture needs PyTorch's allocator")
+    return torch.cuda.CUDAGraph()

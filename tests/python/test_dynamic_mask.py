@@ -147,12 +147,11 @@ def test_dynamic_mask_with_bad_index_data(device, name, value, spoiled_q, spoile
 
 
 @pytest.mark.gpu
-def test_scores_may_change_between_replays():
+def test_scores_may_change_between_replays(graph):
     selection = Selection(CAUSAL, 37)
     inputs, later = selection.inputs("cuda"), Selection(CAUSAL, 37, "falling").inputs("cuda")
     arguments = (inputs.q, inputs.k, inputs.v, inputs.indices["key_scores"])
     foveate.dynamic_mask_attention(*arguments, keep=37)  # compiles, which a capture can't
-    graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         out = foveate.dynamic_mask_attention(*arguments, keep=37)
     arguments[3].copy_(later.indices["key_scores"])

@@ -113,12 +113,11 @@ def test_a_cache_needs_a_slot():
 
 
 @pytest.mark.gpu
-def test_a_captured_step_advances_the_cache():
+def test_a_captured_step_advances_the_cache(graph):
     selection = Selection(CASE, 7, "tied")
     cache, inputs = new_cache(selection, "cuda"), selection.inputs("cuda")
     static = {name: x.clone() for name, x in tokens(inputs, 0, 1).items()}
     outs = [cache.attend(**static)]  # compiles, which a capture can't
-    graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         out = cache.attend(**static)
     for position in range(1, CASE.spans_q[0]):

@@ -1,7 +1,6 @@
 """FlashAttention's functions over a KV cache, in each release's form."""
 
 import math
-import os
 
 import pytest
 import torch
@@ -289,10 +288,7 @@ def test_one_split_asks_for_batch_invariance(num_splits, invariant, monkeypatch)
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(
-    "PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ, reason="a capture needs PyTorch's allocator"
-)
-def test_a_captured_decoding_step_follows_new_lengths():
+def test_a_captured_decoding_step_follows_new_lengths(graph):
     q, both = normal("cuda", 3, 1, HEADS, DIM), caches("cuda")
     k_pages, v_pages, table = paged(both, LENGTHS)
     lengths = integers("cuda", [3, 0, 0])
@@ -303,7 +299,6 @@ def test_a_captured_decoding_step_follows_new_lengths():
         )
 
     step()
-    graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         out = step()
     lengths.copy_(integers("cuda", LENGTHS))

@@ -148,12 +148,11 @@ def test_checkpointing(op):
 
 
 @pytest.mark.parametrize("op", NATIVE)
-def test_a_cuda_graph(gpu, op):
+def test_a_cuda_graph(gpu, op, graph):
     torch.use_deterministic_algorithms(True)
     try:
         inputs, fresh = make_inputs(device=gpu), make_inputs(device=gpu, seed=1)
         want = both_passes(op, fresh)
-        graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             got = both_passes(op, inputs)
     finally:

@@ -102,13 +102,12 @@ def test_a_gpu_that_is_not_current(gpu):
     ],
     ids=["packed", "dense"],
 )
-def test_a_graph_follows_lengths_that_change_between_replays(gpu, cases):
+def test_a_graph_follows_lengths_that_change_between_replays(gpu, cases, graph):
     captured = cases[0]
     inputs = captured.inputs(gpu)
     # Both hints become stale. Reading the second on the host would also break the capture.
     hints = {"max_seqlen_q": 10, "max_seqlen_k": torch.tensor(10, device=gpu)}
     check(captured, gpu, inputs, **hints)
-    graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         results = run(captured, inputs, **hints)
 
@@ -131,7 +130,7 @@ def test_a_graph_follows_lengths_that_change_between_replays(gpu, cases):
     ids=["decode", "mixed"],
 )
 @pytest.mark.parametrize("splits", [None, 4])
-def test_a_graph_follows_a_cache_that_changes_between_replays(gpu, cases, splits):
+def test_a_graph_follows_a_cache_that_changes_between_replays(gpu, cases, splits, graph):
     shared = {"page_size": 16, "rows": True, "append": True, "rotary_dim": 32, "splits": splits}
     steps = [
         case.but(spare=2048 - max(case.spans_k), pages=400, seed=seed, **shared).call()
@@ -139,7 +138,6 @@ def test_a_graph_follows_a_cache_that_changes_between_replays(gpu, cases, splits
     ]
     call = steps[0].copy(gpu)
     call.run()
-    graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         results = call.run(max_seqlen_q=1)
 
@@ -152,14 +150,13 @@ def test_a_graph_follows_a_cache_that_changes_between_replays(gpu, cases, splits
         assert_right(step, call, results)
 
 
-def test_a_graph_follows_its_mask_and_draws_dropout_afresh(gpu):
+def test_a_graph_follows_its_mask_and_draws_dropout_afresh(gpu, graph):
     case = dense(2, 70, 140, **EVERYTHING)
     inputs = case.inputs(gpu)
     inputs.dropout_state = None  # so that PyTorch draws it
     states = []
     draw = _operands.draw_dropout_state
     run(case, inputs)
-    graph = torch.cuda.CUDAGraph()
     with pytest.MonkeyPatch.context() as patch, torch.cuda.graph(graph):
         patch.setattr(
             _operands, "draw_dropout_state", lambda x: states.append(draw(x)) or states[0]
