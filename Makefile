@@ -14,8 +14,8 @@ CTEST = $(IN_VENV) ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-fail
 OLDER_NVRTC := build/nvrtc-12.8/nvidia/cuda_nvrtc/lib/libnvrtc.so.12
 export CMAKE_PREFIX_PATH := $(CURDIR)/build/googletest/usr:$(CMAKE_PREFIX_PATH)
 
-# The GPU tests of kernels, without those of the commands and the examples.
-CONFORMANCE := -m gpu $(patsubst %,--ignore=tests/python/test_%.py,bench built_kernels cli example serve_gpt2)
+# The GPU tests of kernels, without those of the commands, the examples and bundles for Hopper.
+CONFORMANCE := -m gpu $(patsubst %,--ignore=tests/python/test_%.py,bench built_kernels cli example flex_builds serve_gpt2)
 
 GPU_CHECKS := gpu-memcheck gpu-synccheck gpu-racecheck
 
@@ -57,7 +57,8 @@ test-architectures: build $(TRANSFORMERS:%=build/transformers-%)
 test-transformers: build/transformers-oldest build/transformers-newest
 	for release in $^; do \
 		$(IN_VENV) PYTHONPATH=$$release FOVEATE_ARCHITECTURES=8 python -m pytest \
-			$(patsubst %,tests/python/test_transformers%.py,$(HOOK_TESTS)) $(ARGS) || exit; \
+			$(patsubst %,tests/python/test_transformers%.py,$(HOOK_TESTS)) \
+			tests/python/test_sparse_transformers.py $(ARGS) || exit; \
 	done
 
 # A real vLLM on the CPU, on the package that `make build` installed. ALL=1 adds the slow cases.

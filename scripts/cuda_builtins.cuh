@@ -12,6 +12,7 @@
 #define __forceinline__ inline
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __launch_bounds__(...) __attribute__((launch_bounds(__VA_ARGS__)))
+#define __cluster_dims__(...)
 
 // As NVRTC's --device-as-default-execution-space.
 #pragma clang force_cuda_host_device begin
@@ -31,6 +32,7 @@ template <class T>
 T __shfl_xor_sync(unsigned lanes, T value, int lane_xor);
 int atomicAdd(int* sum, int value);
 unsigned atomicAdd(unsigned* sum, unsigned value);
+int atomicMin(int* least, int value);
 int atomicCAS(int* place, int expected, int value);
 unsigned long __cvta_generic_to_shared(const void* pointer);
 
@@ -46,6 +48,7 @@ float __uint_as_float(unsigned bits);
 float __fmul_rn(float a, float b);
 float expf(float x);
 float fabsf(float x);
+float floorf(float x);
 float fmaf(float a, float b, float c);
 float fmaxf(float a, float b);
 float fminf(float a, float b);

@@ -48,7 +48,9 @@ typedef int32_t foveate_device_type;
 enum { FOVEATE_DEVICE_CPU = 0, FOVEATE_DEVICE_CUDA = 1 };
 
 typedef int32_t foveate_direction;
-enum { FOVEATE_FORWARD = 0, FOVEATE_BACKWARD = 1 };
+/* The tangent pass is the derivative in forward mode. It takes backward's tensors, but reads dq,
+ * dk, dv and any dbias and dsinks, and writes dout and any dlse. */
+enum { FOVEATE_FORWARD = 0, FOVEATE_BACKWARD = 1, FOVEATE_TANGENT = 2 };
 
 typedef int32_t foveate_backend;
 enum {
@@ -75,6 +77,14 @@ enum {
   FOVEATE_MASK_SUMMARY_ALIGNMENT = 16
 };
 
+enum {
+  FOVEATE_MAX_GRAPH_BYTES = 16384,
+  FOVEATE_MAX_GRAPH_NODES = 256,
+  FOVEATE_MAX_GRAPH_TENSORS = 10,
+  FOVEATE_MAX_GRAPH_WORDS = 112, /* 1 for an int or a real, 2 for a long and 3 for a divisor */
+  FOVEATE_MAX_GRAPH_LEARNED_LOADS = 8
+};
+
 typedef struct foveate_tensor {
   size_t struct_size;
   void* data; /* on the problem's device; may be NULL while planning, or with no elements */
@@ -83,6 +93,35 @@ typedef struct foveate_tensor {
   int64_t shape[FOVEATE_MAX_RANK];
   int64_t strides[FOVEATE_MAX_RANK]; /* in elements */
 } foveate_tensor;
+
+/* FlexAttention: an expression graph that changes each score, hides it, or both. A plan depends on
+ * the graph's text, the sizes of the blocks and the lists' first two sizes, and with
+ * `deterministic` on the gradients' sizes. All else may differ from run to run, and no kernel
+ * depends on more than the text. Each count is one more than the highest slot that the graph names.
+ */
+typedef struct foveate_flex {
+  size_t struct_size;
+  const char* graph; /* such as "query; key; le(1, 0); keep(2)" */
+
+  int64_t tensor_count;
+  const foveate_tensor* const* tensors;
+  /* Backward: for each tensor that the graph learns, its gradient, in contiguous fp32. */
+  const foveate_tensor* const* gradients;
+  int64_t integer_count;
+  const int64_t* integers; /* on the host, as are the reals */
+  int64_t real_count;
+  const double* reals;
+
+  /* With `keep` in the graph: each row of blocks lists the blocks in which that applies, and those
+   * that are kept whole. Any other is hidden. Counts are int32 (batch or 1, heads or 1, rows), and
+   * indices have one more axis, of any size. */
+  int64_t block_size_q; /* default 128 */
+  int64_t block_size_k;
+  const foveate_tensor* block_counts;
+  const foveate_tensor* block_indices;
+  const foveate_tensor* full_block_counts; /* optional */
+  const foveate_tensor* full_block_indices;
+} foveate_flex;
 
 /* One pass of softmax(scale * q k^T) v. A NULL tensor is absent.
  *
@@ -106,8 +145,8 @@ typedef struct foveate_problem {
   const foveate_tensor* out; /* written by forward, read by backward */
   const foveate_tensor* lse; /* likewise; optional in forward. Natural log */
 
-  const foveate_tensor* dout; /* backward only */
-  const foveate_tensor* dlse; /* backward only, optional */
+  const foveate_tensor* dout; /* not in forward, like the next four */
+  const foveate_tensor* dlse; /* optional */
   const foveate_tensor* dq;
   const foveate_tensor* dk;
   const foveate_tensor* dv;
@@ -141,7 +180,7 @@ typedef struct foveate_problem {
   const foveate_tensor* k_scale;       /* fp32 (batch or 1, kv_heads or 1): an FP8 key's factor */
   const foveate_tensor* v_scale;
 
-  /* Written to the cache from slot cache_seqlens, and attended to. In q's dtype, and dense
+  /* Written to the cache from slot cache_seqlens, and attended to. In out's dtype, and dense
    * (batch, len_new, kv_heads, dim), or (tokens_new, kv_heads, dim) with cu_seqlens_new. */
   const foveate_tensor* k_new;
   const foveate_tensor* v_new;
@@ -179,7 +218,8 @@ typedef struct foveate_problem {
 
   /* FP8 inputs, in forward: q, k and v are all FP8, and stand for their products with q_scale,
    * k_scale and v_scale. out is bfloat16. They go with scale, causal, window, chunk, softcap,
-   * alibi_slopes, sinks and lengths, and with no other rule, no cache and no forced splits. */
+   * alibi_slopes, sinks and lengths, and with no other rule. Only with a cache do they take forced
+   * splits and tail_mask; k_new and v_new are then bfloat16, and nothing can be rotated. */
   const foveate_tensor* q_scale; /* optional: shaped like k_scale */
 
   /* What rounding takes from out and lse. Forward writes them and backward reads them. Give both to
@@ -190,6 +230,35 @@ typedef struct foveate_problem {
   /* With a cache, optional: bool (batch or 1, len_q, len_q), a mask over each sequence's last len_q
    * keys, such as a tree of guessed tokens. When packed, any len_q that holds the longest. */
   const foveate_tensor* tail_mask;
+
+  /* With a cache and packed q, a hint: the most queries in one sequence. A wrong one costs only
+   * time. Default 0: unknown. */
+  int64_t max_seqlen_q;
+
+  /* With a cache: the run takes the division of its work from step_schedule, which
+   * foveate_plan_fill_step_schedule wrote. All the layers of a step can share one. */
+  int32_t scheduled;
+  void* step_schedule; /* on the device, aligned like a workspace; a run only reads it */
+  size_t step_schedule_size;
+
+  /* With a cache, optional: the queries' last columns, shaped like q but for their number. q then
+   * has only the first ones, on a GPU a multiple of 8, and dim is the sum. Not with rotary_cos. */
+  const foveate_tensor* q_rope;
+
+  /* With a cache that holds only some of each sequence's keys, as under context parallelism. Its
+   * key j stands at position j * key_stride + key_offset, and query i at total - len_q + i, which
+   * is what `causal` then compares. It takes no window, chunk, ALiBi, mask, bias or append. */
+  const foveate_tensor* total_seqlens; /* int32 (batch): the keys in all the caches together */
+  int64_t key_stride;                  /* default 0, which means 1 */
+  int64_t key_offset;
+
+  /* Forward, optional, not with a cache or a dynamic mask: shaped like lse. Each row's largest
+   * logit of a visible key, after every rule, or -inf if there is none. */
+  const foveate_tensor* max_scores;
+
+  /* Optional. It goes with scale, causal, window, chunk, sinks, dropout, splits and max_scores, on
+   * dense tensors without lengths, and with no other rule. It has no tangent pass. */
+  const foveate_flex* flex;
 } foveate_problem;
 
 /* Joins the results of attention over disjoint sets of keys into the result over all of them.
@@ -268,6 +337,18 @@ FOVEATE_API foveate_status foveate_plan_run(const foveate_plan* plan,
                                             const foveate_problem* problem, void* workspace,
                                             size_t workspace_size, void* stream);
 
+/* Bytes that step_schedule needs. They depend on the number of sequences and on the layer, but not
+ * on the number of tokens or the cache's capacity. 0 if the problem isn't `scheduled`, or its back
+ * end needs no schedule. */
+FOVEATE_API size_t foveate_plan_step_schedule_size(const foveate_plan* plan);
+
+/* Writes the step_schedule of `problem`, which is `scheduled`, and is as in foveate_plan_run. Only
+ * its int32 tensors are read, so the others' data may be NULL. On a GPU the call only queues work,
+ * and can be captured in a CUDA graph. */
+FOVEATE_API foveate_status foveate_plan_fill_step_schedule(const foveate_plan* plan,
+                                                           const foveate_problem* problem,
+                                                           void* stream);
+
 /* Bytes that the summary of a mask takes. The mask has rank 4; its data is not used. */
 FOVEATE_API foveate_status foveate_mask_summary_size(const foveate_tensor* mask, size_t* size);
 
@@ -285,6 +366,19 @@ FOVEATE_API foveate_status foveate_merge_problem_init(foveate_merge_problem* pro
 
 /* Needs no plan and no workspace. `stream` is as in foveate_plan_run. */
 FOVEATE_API foveate_status foveate_merge(const foveate_merge_problem* problem, void* stream);
+
+/* Fills in the defaults. `struct_size` is sizeof(foveate_flex). */
+FOVEATE_API foveate_status foveate_flex_init(foveate_flex* flex, size_t struct_size);
+
+/* Evaluates the graph's `keep` everywhere, and writes for each block 0 if it hides all the scores,
+ * 2 if it keeps them all, and otherwise 1. A block that overhangs the lengths never gets 2.
+ * `states` is contiguous int8 (batch, heads, rows, columns). The lists are not used. The device,
+ * `threads` and `stream` are as in a problem and its run. */
+FOVEATE_API foveate_status foveate_classify_blocks(const foveate_flex* flex, int64_t len_q,
+                                                   int64_t len_k, const foveate_tensor* states,
+                                                   foveate_device_type device_type,
+                                                   int32_t device_index, int32_t threads,
+                                                   void* stream);
 
 /* Empties the plan cache. Plans that the caller holds stay valid. */
 FOVEATE_API void foveate_plan_cache_clear(void);

@@ -57,6 +57,11 @@ class Plan {
   std::size_t workspace_size() const { return foveate_plan_workspace_size(plan_.get()); }
   std::int32_t splits() const { return foveate_plan_splits(plan_.get()); }
   const char* summary() const { return foveate_plan_summary(plan_.get()); }
+  std::size_t step_schedule_size() const { return foveate_plan_step_schedule_size(plan_.get()); }
+
+  void fill_step_schedule(const foveate_problem& problem, void* stream = nullptr) const {
+    check(foveate_plan_fill_step_schedule(plan_.get(), &problem, stream));
+  }
 
   void run(const foveate_problem& problem, void* workspace, std::size_t workspace_size,
            void* stream = nullptr) const {

@@ -19,6 +19,7 @@ _REGISTRIES = {
     ("vllm.v1.attention.backends.registry", "AttentionBackendEnum"): {
         "FOVEATE": "foveate.vllm._dense.FoveateBackend",
         "FOVEATE_MLA": "foveate.vllm._latent.FoveateMLABackend",
+        "FOVEATE_MLA_SPARSE": "foveate.vllm._sparse.FoveateSparseBackend",
     },
     ("vllm.v1.attention.backends.mla.prefill.registry", "MLAPrefillBackendEnum"): {
         "FOVEATE": "foveate.vllm._latent_prefill.FoveateMLAPrefillBackend",

@@ -13,6 +13,8 @@
 
 #include "foveate/foveate.h"
 #include "operands.hpp"
+#include "outline.hpp"
+#include "sparse.hpp"
 #include "status.hpp"
 #include "tensors.hpp"
 
@@ -35,7 +37,8 @@ void set_direction_and_device(AnyProblem& problem, int gpu, int threads) {
 
 using Plan = std::unique_ptr<foveate_plan, decltype(&foveate_plan_destroy)>;
 
-Plan make_plan(const foveate_problem& problem) {
+Plan make_plan(const foveate_problem& problem, bool warms_up) {
+  if (warms_up) check_without_gil([&] { return foveate_warm_up(&problem); });
   foveate_plan* plan = nullptr;
   check_without_gil([&] { return foveate_plan_create(&problem, &plan); });
   return {plan, &foveate_plan_destroy};
@@ -55,23 +58,35 @@ void set_options(const nb::tuple& options, foveate_problem& problem) {
   problem.batch_invariant = nb::cast<bool>(options[9]) ? 1 : 0;
   problem.rotary_interleaved = nb::cast<bool>(options[10]) ? 1 : 0;
   problem.keep = nb::cast<std::int64_t>(options[11]);
+  nb::try_cast(options[12], problem.max_seqlen_q);  // a hint past 64 bits says nothing
+  problem.key_stride = nb::cast<std::int64_t>(options[13]);
+  problem.key_offset = nb::cast<std::int64_t>(options[14]);
+}
+
+// It points into `descriptions`.
+foveate_problem problem_of(const nb::dict& tensors, const nb::tuple& options, int gpu, int threads,
+                           foveate_backend backend, foveate_schedule schedule,
+                           PerOperand<foveate_tensor>& descriptions) {
+  foveate_problem problem;
+  check(foveate_problem_init(&problem, sizeof problem));
+  set_operands(tensors, descriptions, problem);
+  set_options(options, problem);
+  set_direction_and_device(problem, gpu, threads);
+  if (nb::cast<bool>(options[16])) problem.direction = FOVEATE_TANGENT;
+  problem.backend = backend;
+  problem.schedule = schedule;
+  return problem;
 }
 
 nb::str run(const nb::dict& tensors, const nb::tuple& options, int gpu, const nb::int_& stream,
             int threads, foveate_backend backend, foveate_schedule schedule, bool warms_up,
             nb::handle allocate) {
-  foveate_problem problem;
-  check(foveate_problem_init(&problem, sizeof problem));
   PerOperand<foveate_tensor> descriptions;
-  set_operands(tensors, descriptions, problem);
-  set_options(options, problem);
-  set_direction_and_device(problem, gpu, threads);
-  problem.backend = backend;
-  problem.schedule = schedule;
+  const foveate_problem problem =
+      problem_of(tensors, options, gpu, threads, backend, schedule, descriptions);
   void* const queue = PyLong_AsVoidPtr(stream.ptr());
 
-  if (warms_up) check_without_gil([&] { return foveate_warm_up(&problem); });
-  const Plan plan = make_plan(problem);
+  const Plan plan = make_plan(problem, warms_up);
   const std::size_t bytes = foveate_plan_workspace_size(plan.get());
   // On the CPU, PyTorch's allocator aligns less than the library needs.
   std::size_t space = bytes + FOVEATE_WORKSPACE_ALIGNMENT;
@@ -81,6 +96,30 @@ nb::str run(const nb::dict& tensors, const nb::tuple& options, int gpu, const nb
   check_without_gil(
       [&] { return foveate_plan_run(plan.get(), &problem, workspace, bytes, queue); });
   return nb::str(foveate_plan_summary(plan.get()));
+}
+
+nb::object fill_schedule(const nb::dict& tensors, const nb::tuple& options, int gpu,
+                         const nb::int_& stream, int threads, foveate_backend backend,
+                         foveate_schedule schedule, bool warms_up, nb::handle allocate) {
+  PerOperand<foveate_tensor> descriptions;
+  foveate_problem problem =
+      problem_of(tensors, options, gpu, threads, backend, schedule, descriptions);
+  const bool refills = problem.scheduled != 0;
+  problem.scheduled = 1;
+  void* const queue = PyLong_AsVoidPtr(stream.ptr());
+
+  const Plan plan = make_plan(problem, warms_up);
+  const std::size_t bytes = foveate_plan_step_schedule_size(plan.get());
+  const std::size_t space = bytes == 0 ? 0 : bytes + FOVEATE_WORKSPACE_ALIGNMENT;
+  nb::object buffer = refills ? tensors["step_schedule"] : allocate(tensors["q"], space);
+  set_step_schedule(Describer()("schedule", buffer), problem);
+  if (problem.step_schedule_size < bytes) {
+    throw value_error("schedule is too small: it has ", problem.step_schedule_size,
+                      " bytes, but this call needs ", bytes,
+                      "; expected one first made for this kind of layer");
+  }
+  check_without_gil([&] { return foveate_plan_fill_step_schedule(plan.get(), &problem, queue); });
+  return buffer;
 }
 
 std::size_t mask_summary_words(const std::vector<std::int64_t>& shape) {
@@ -181,13 +220,19 @@ void define(nb::module_& module) {
   import_torch();
   const nb::exception<LayoutError> layout_error(module, "LayoutError", PyExc_NotImplementedError);
   module.def("run", &run);
+  module.def("are_plain", &are_plain);
+  module.def("lie_apart", &lie_apart);
+  module.def("outline", &outline, nb::arg(), nb::arg().none(), nb::arg());
+  module.def("fill_schedule", &fill_schedule);
   module.def("mask_summary_words", &mask_summary_words);
   module.def("summarize_mask", &summarize_mask);
   module.def("merge", &merge);
+  define_sparse(module);
   module.def("system_report", &system_report);
   module.def("cpu_limits", &cpu_limits);
   module.def("add_library_folder", &add_library_folder);
   module.def("clear_plans", &foveate_plan_cache_clear);
+  define_flex(module);
   module.def("version", &foveate_version);
 }
 

@@ -1,11 +1,14 @@
-// Describes PyTorch tensors to the C API. They are read through their Python attributes, so that
-// one build serves every PyTorch release.
+// Describes PyTorch tensors to the C API. They are read through DLPack or their Python
+// attributes, so that one build serves every PyTorch release.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <string>
 
+#include "dlpack.hpp"
 #include "status.hpp"
 
 namespace foveate::python {
@@ -13,18 +16,19 @@ namespace foveate::python {
 struct Dtype {
   const char* name;
   foveate_dtype code;
+  dlpack::DataType viewed;
 };
 
 constexpr std::array<Dtype, 9> kDtypes{{
-    {"bfloat16", FOVEATE_BFLOAT16},
-    {"float16", FOVEATE_FLOAT16},
-    {"float32", FOVEATE_FLOAT32},
-    {"int32", FOVEATE_INT32},
-    {"float8_e4m3fn", FOVEATE_FLOAT8_E4M3},
-    {"bool", FOVEATE_BOOL},
-    {"int64", FOVEATE_INT64},
-    {"int8", FOVEATE_INT8},
-    {"float8_e4m3fnuz", FOVEATE_FLOAT8_E4M3_FNUZ},
+    {"bfloat16", FOVEATE_BFLOAT16, {dlpack::kBfloat, 16}},
+    {"float16", FOVEATE_FLOAT16, {dlpack::kFloat, 16}},
+    {"float32", FOVEATE_FLOAT32, {dlpack::kFloat, 32}},
+    {"int32", FOVEATE_INT32, {dlpack::kInt, 32}},
+    {"float8_e4m3fn", FOVEATE_FLOAT8_E4M3, {dlpack::kFloat8E4M3, 8}},
+    {"bool", FOVEATE_BOOL, {dlpack::kBool, 8}},
+    {"int64", FOVEATE_INT64, {dlpack::kInt, 64}},
+    {"int8", FOVEATE_INT8, {dlpack::kInt, 8}},
+    {"float8_e4m3fnuz", FOVEATE_FLOAT8_E4M3_FNUZ, {dlpack::kFloat8E4M3Fnuz, 8}},
 }};
 
 // Objects that every call needs. They are never released, since the interpreter may be gone by
@@ -34,8 +38,11 @@ struct Constants {
   nb::handle data_ptr;
   nb::handle device;
   nb::handle dtype;
+  nb::handle is_neg;
+  nb::handle requires_grad;
   nb::handle shape;
   nb::handle stride;
+  dlpack::Viewer view;
 };
 inline Constants constants;
 
@@ -48,6 +55,9 @@ inline void import_torch() {
   constants.data_ptr = PyUnicode_InternFromString("data_ptr");
   constants.device = PyUnicode_InternFromString("device");
   constants.dtype = PyUnicode_InternFromString("dtype");
+  constants.is_neg = PyUnicode_InternFromString("is_neg");
+  constants.requires_grad = PyUnicode_InternFromString("requires_grad");
+  constants.view = dlpack::Viewer(torch);
   constants.shape = PyUnicode_InternFromString("shape");
   constants.stride = PyUnicode_InternFromString("stride");
 }
@@ -72,11 +82,33 @@ inline void* address_of(nb::handle tensor) {
   return address;
 }
 
+// Whether each is surely a plain strided tensor whose memory holds its values.
+inline bool are_plain(nb::handle tensors) {
+  for (const nb::handle tensor : tensors) {  // NOLINT(readability-use-anyofallof): not a range
+    if (!constants.view(tensor) || tensor.attr(constants.is_neg)().is(Py_True)) return false;
+  }
+  return true;
+}
+
+// Whether each of the others surely ends before `out`, or starts after it.
+inline bool lie_apart(nb::handle out, nb::handle others) {
+  const std::optional<dlpack::View> own = constants.view(out);
+  if (!own) return false;
+  for (const nb::handle tensor : others) {  // NOLINT(readability-use-anyofallof): not a range
+    const std::optional<dlpack::View> other = constants.view(tensor);
+    if (!other || other->meets(*own)) return false;
+  }
+  return true;
+}
+
 // Describes the tensors of one call, which must share a device. Each name must outlive it.
 class Describer {
  public:
   foveate_tensor operator()(const char* name, nb::handle tensor) {
-    check_device(name, tensor);
+    const std::optional<dlpack::View> view = constants.view(tensor);
+    check_device(name, tensor, view);
+    if (const auto viewed = view ? from_view(*view) : std::nullopt) return *viewed;
+
     const auto shape = nb::cast<nb::tuple>(tensor.attr(constants.shape));
     const auto strides = nb::cast<nb::tuple>(tensor.attr(constants.stride)());
     const std::size_t rank = shape.size();
@@ -98,19 +130,40 @@ class Describer {
   }
 
  private:
-  void check_device(const char* name, nb::handle tensor) {
-    const nb::object device = tensor.attr(constants.device);
+  // Nothing for a tensor at fault, which the slower way explains.
+  static std::optional<foveate_tensor> from_view(const dlpack::View& view) {
+    const auto* const dtype = std::ranges::find(kDtypes, view.dtype, &Dtype::viewed);
+    if (dtype == kDtypes.end() || view.rank > FOVEATE_MAX_RANK) return std::nullopt;
+    foveate_tensor description{sizeof description, nullptr, dtype->code, view.rank, {}, {}};
+    bool empty = view.data == nullptr;
+    for (int axis = 0; axis < view.rank; ++axis) {
+      description.shape[axis] = view.shape[axis];
+      description.strides[axis] = view.strides[axis];
+      empty = empty || view.shape[axis] == 0;
+    }
+    if (!empty) description.data = static_cast<char*>(view.data) + view.byte_offset;
+    return description;
+  }
+
+  void check_device(const char* name, nb::handle tensor, const std::optional<dlpack::View>& view) {
     if (first_name_ == nullptr) {
       first_name_ = name;
-      first_device_ = device;
-    } else if (!device.equal(first_device_)) {
+      first_ = nb::borrow(tensor);
+      if (view) first_device_ = view->device;
+      return;
+    }
+    if (view && view->device == first_device_) return;
+    const nb::object device = tensor.attr(constants.device);
+    const nb::object expected = first_.attr(constants.device);
+    if (!device.equal(expected)) {
       throw value_error(name, " is on ", text_of(device), ", but ", first_name_, " is on ",
-                        text_of(first_device_), "; expected all tensors on one device");
+                        text_of(expected), "; expected all tensors on one device");
     }
   }
 
   const char* first_name_ = nullptr;
-  nb::object first_device_;
+  nb::object first_;
+  std::optional<dlpack::Device> first_device_;
 };
 
 }  // namespace foveate::python

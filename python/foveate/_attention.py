@@ -7,8 +7,9 @@ from torch import Tensor
 
 from foveate import _masks
 from foveate._call import _operands, _options
+from foveate._call._schedule import Request, Schedule
 from foveate._masks import MaskSummary
-from foveate._torch import _cache, _routing
+from foveate._torch import _cache, _routing, _scheduled, _sparse_cache
 
 
 def attention(
@@ -41,6 +42,7 @@ def attention(
     batch_invariant: bool = False,
     return_weights: bool = False,
     out: Tensor | None = None,
+    return_max_scores: bool = False,
 ) -> Any:
     """Computes softmax(scale * q k^T) v exactly, in memory linear in the sequence length.
 
@@ -89,10 +91,12 @@ def attention(
         return_weights: Also returns the weights that multiply the values, after dropout:
             (batch, heads, len_q, len_k) in q's dtype. They are differentiable.
         out: Receives the output. It must not overlap an input, and the call has no gradient.
+        return_max_scores: Also returns each row's largest logit of a visible key, after every
+            rule, or -inf if there is none. It is shaped like the LSE, and has no gradient.
 
     Returns:
         The output, contiguous and shaped like `q` with the last dimension of `v`; or a tuple of
-        the output, then the LSE, then the weights, as asked for.
+        the output, then the LSE, the largest scores and the weights, as asked for.
     """
     if max_seqlen_q is not None or max_seqlen_k is not None:
         _options.check_length_hints(max_seqlen_q, max_seqlen_k)
@@ -113,19 +117,26 @@ def attention(
     if mask is not None:
         operands.update(_masks.operands_of(mask))
 
-    if not return_weights:
-        out, lse, _ = _routing.attend((q, k, v), operands, options, return_lse, None, out)
+    if not return_weights and not return_max_scores:
+        out, lse, _, _ = _routing.attend((q, k, v), operands, options, return_lse, None, out)
         return (out, lse) if return_lse else out
 
-    if cu_seqlens_q is None:
+    lengths = None
+    if return_weights and cu_seqlens_q is None:
         _operands.require_tensors({"q": q, "k": k})
         lengths = [*q.shape[1:2], *k.shape[1:2]]
-    else:
+    elif return_weights:
         lengths = [_longest("max_seqlen_q", max_seqlen_q), _longest("max_seqlen_k", max_seqlen_k)]
-    out, lse, weights = _routing.attend((q, k, v), operands, options, return_lse, lengths, out)
-    assert weights is not None
-    weights = after_dropout(weights, options.dropout)
-    return (out, lse, weights) if return_lse else (out, weights)
+    if return_max_scores:
+        options = options._replace(max_scores=True)
+    out, lse, weights, max_scores = _routing.attend(
+        (q, k, v), operands, options, return_lse, lengths, out
+    )
+    if weights is not None:
+        weights = after_dropout(weights, options.dropout)
+    return tuple(
+        x for x in (out, lse if return_lse else None, max_scores, weights) if x is not None
+    )
 
 
 def attention_with_cache(
@@ -161,11 +172,21 @@ def attention_with_cache(
     batch_invariant: bool = False,
     out: Tensor | None = None,
     tail_mask: Tensor | None = None,
+    schedule: Schedule | None = None,
+    q_rope: Tensor | None = None,
+    total_seqlens: Tensor | None = None,
+    key_stride: int = 1,
+    key_offset: int = 0,
+    indices: Tensor | None = None,
+    block: int = 1,
 ) -> Any:
     """Appends `k` and `v` to a KV cache in place, and attends to it. It has no gradient.
 
     A sequence's keys are the slots from `leftpad` to `cache_seqlens` plus the number appended.
     Other slots may hold anything. Options that aren't listed here are those of `attention`.
+
+    On an FP8 cache, `q` may be FP8 too. The output, `k` and `v` are then bfloat16, and `mask`,
+    `bias` and `rotary_cos` are refused.
 
     Args:
         q: (batch, len_q, heads, dim), or (tokens, heads, dim) with `cu_seqlens_q`.
@@ -183,6 +204,8 @@ def attention_with_cache(
         page_table: int32 (rows, pages a row): the pages that make up each row.
         cache_rows: int32 (batch): each sequence's row of the cache, or of the page table.
         leftpad: int32 (batch): the unused slots before each sequence's first key.
+        max_seqlen_q: With `cu_seqlens_q`, a hint: the most queries in one sequence. An integer
+            may choose faster kernels, and a wrong one costs only time. A tensor is never read.
         rotary_cos: (positions, rotated dims / 2). Rotates `q` and `k`, from position
             `cache_seqlens`. Unless the call is causal or has a window, all queries take that one.
         rotary_sin: Likewise.
@@ -190,17 +213,20 @@ def attention_with_cache(
         out: Receives the output.
         tail_mask: bool (batch or 1, len_q, len_q), where True keeps: a mask over each sequence's
             last len_q keys, such as a tree of guessed tokens. Earlier keys stay visible.
+        schedule: What `foveate.schedule` made for this step and this kind of layer.
+        q_rope: The queries' last columns, shaped like `q` but for their number. `q` then has only
+            the first ones, and `dim` is the sum.
+        total_seqlens: int32 (batch): each sequence's whole length, where this cache holds only some
+            of its keys. Causality then puts query i at total - len_q + i, and the cache's key j at
+            j * key_stride + key_offset. `merge` joins the results of all such caches.
+        key_stride: With `total_seqlens`, the positions from one of the cache's keys to the next.
+        key_offset: With `total_seqlens`, the position of the cache's first key.
+        indices: Each query attends only to these of its sequence's keys, as in `sparse_attention`.
+        block: With `indices`, the keys that an entry names.
 
     Returns:
         The output, or a tuple of the output and the LSE.
-
-    Raises:
-        NotImplementedError: For `q_scale`, which belongs to FP8 queries.
     """
-    if q_scale is not None:
-        _options.unsupported("q_scale")
-    if max_seqlen_q is not None:
-        _options.check_length_hints(max_seqlen_q)
     options = _options.make_options(
         scale,
         window,
@@ -212,29 +238,38 @@ def attention_with_cache(
         splits,
         batch_invariant,
         rotary_interleaved,
+        max_seqlen_q,
     )
+    if total_seqlens is not None or key_stride != 1 or key_offset != 0:
+        options = _options.with_shard(options, key_stride, key_offset)
     if not isinstance(cache_seqlens, Tensor):
         cache_seqlens = _cache.same_lengths(cache_seqlens, q, cu_seqlens_q)
-    operands = _operands.given(
-        cache_seqlens=cache_seqlens,
-        cu_seqlens_q=cu_seqlens_q,
-        page_table=page_table,
-        cache_rows=cache_rows,
-        leftpad=leftpad,
-        k_new=k,
-        v_new=v,
-        rotary_cos=rotary_cos,
-        rotary_sin=rotary_sin,
-        k_scale=k_scale,
-        v_scale=v_scale,
-        alibi_slopes=alibi_slopes,
-        sinks=sinks,
-        bias=bias,
-        tail_mask=tail_mask,
-    )
+    # Naming every operand would take a microsecond.
+    operands = {"cache_seqlens": cache_seqlens}
+    if cu_seqlens_q is not None:
+        operands["cu_seqlens_q"] = cu_seqlens_q
+    if page_table is not None:
+        operands["page_table"] = page_table
+    if not (cache_rows is leftpad is k is v is rotary_cos is rotary_sin is None):
+        operands |= _operands.given(cache_rows=cache_rows, leftpad=leftpad, k_new=k, v_new=v)
+        operands |= _operands.given(rotary_cos=rotary_cos, rotary_sin=rotary_sin)
+    if not (q_scale is k_scale is v_scale is None):
+        operands |= _operands.given(q_scale=q_scale, k_scale=k_scale, v_scale=v_scale)
+    if not (alibi_slopes is sinks is bias is tail_mask is q_rope is total_seqlens is None):
+        operands |= _operands.given(alibi_slopes=alibi_slopes, sinks=sinks, bias=bias)
+        operands |= _operands.given(tail_mask=tail_mask, q_rope=q_rope, total_seqlens=total_seqlens)
     if mask is not None:
         operands.update(_masks.operands_of(mask))
-    results = _cache.attend(q, k_cache, v_cache, operands, options, return_lse, out)
+    inputs = (q, k_cache, v_cache)
+    results: tuple[Tensor, Tensor | None]
+    if indices is not None or block != 1:
+        results = _sparse_cache.attend(inputs, indices, block, operands, options, schedule, out)
+    elif schedule is None:
+        results = _cache.attend(q, k_cache, v_cache, operands, options, return_lse, out)
+    elif isinstance(schedule, Request):
+        return _scheduled.fill(schedule, inputs, operands, options, return_lse, out)
+    else:
+        results = _scheduled.attend(schedule, inputs, operands, options, return_lse, out)
     return results if return_lse else results[0]
 
 

@@ -58,5 +58,5 @@ def dynamic_mask_attention(
         seqlens_k=seqlens_k,
     )
     options = options._replace(keep=_options.at_least_one("keep", keep))
-    out, lse, _ = _routing.attend((q, k, v), operands, options, return_lse)
+    out, lse, _, _ = _routing.attend((q, k, v), operands, options, return_lse)
     return (out, lse) if return_lse else out

@@ -32,6 +32,7 @@ def merge(
         return out, _merge_into(out, outs, lses)
     tensors = (*outs, *lses)
     direct = _eager.is_direct(tensors) and not _eager.needs_autograd(tensors)
+    _eager.refuse_compiled_duals((*outs, *lses))
     forward = _merge_ops.forward if direct else _merge_ops.forward_op
     results: tuple[Tensor, Tensor] = forward(outs, lses)
     return results

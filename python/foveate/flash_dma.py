@@ -66,7 +66,7 @@ def fwd(
 
     with torch.no_grad():
         lengths = (q.size(1), k.size(1)) if return_softmax else None
-        result, lse, weights = _routing.attend((q, k, v), operands, options, True, lengths)
+        result, lse, weights, _ = _routing.attend((q, k, v), operands, options, True, lengths)
         assert lse is not None
         weights = q.new_empty(0) if weights is None else _attention.after_dropout(weights, rate)
         lse = _release2.flip_empty_rows(lse)

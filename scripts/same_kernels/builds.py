@@ -9,6 +9,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
+JOBS = int(os.environ.get("JOBS", len(os.sched_getaffinity(0))))
 
 # Unoptimised, which is the quickest to build. Variables and stack frames start as zeros, so that
 # the padding in a kernel's parameters is the same in every run.
@@ -52,7 +53,7 @@ def build_tree(tree: Path) -> Path:
     build = tree / "build" / "same-kernels"
     launcher = f"-DCMAKE_CXX_COMPILER_LAUNCHER={shutil.which('ccache') or ''}"
     run("cmake", "-S", tree, "-B", build, *CMAKE_OPTIONS, launcher)
-    target = "--target", "foveate", "--parallel", os.environ["JOBS"]
+    target = "--target", "foveate", "--parallel", str(JOBS)
     run("cmake", "--build", build, *target, CCACHE_BASEDIR=str(tree))
     shutil.copy(tree / "include" / "foveate" / "foveate.h", build)
     return build

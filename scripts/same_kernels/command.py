@@ -140,7 +140,6 @@ def parse_options() -> argparse.Namespace:
 
 def main() -> int:
     options = parse_options()
-    os.environ.setdefault("JOBS", str(len(os.sched_getaffinity(0))))
     for name in os.environ.keys() - {"FOVEATE_NVRTC", "FOVEATE_CLANG", "FOVEATE_LOG"}:
         if name.startswith("FOVEATE_"):
             del os.environ[name]

@@ -104,7 +104,7 @@ def _rules(x: dict[str, Tensor], b: int, batch: tuple[int, ...]) -> dict[str, di
 
 
 def _cache(x: dict[str, Tensor], b: int, k: int, words: list[str]) -> dict[str, dict[str, object]]:
-    """The other words here go with one of the first three."""
+    """The other words here go with one of the first four."""
     q = x["q"]
 
     def cache(rows: int, capacity: int) -> dict[str, object]:
@@ -118,8 +118,15 @@ def _cache(x: dict[str, Tensor], b: int, k: int, words: list[str]) -> dict[str, 
     return {
         "cache": cache(b, k),
         "page16": cache(b * k // 16, 16) | {"page_table": ints(b, k // 16)},
+        "page1": cache(b * k, 1) | {"page_table": ints(b, k)},
         "page256": cache(b * k // 256, 256) | {"page_table": ints(b, k // 256)},
         "fp8kv": {"k_scale": floats(1, 1), "v_scale": floats(1, 1)},
+        "fp8q": {
+            "q": replace(q, dtype="FLOAT8_E4M3"),
+            "out": replace(x["out"], dtype="BFLOAT16"),
+            "q_scale": floats(1, 1),
+        },
+        "scheduled": {"scheduled": 1, "step_schedule": POINTER, "step_schedule_size": 1 << 30},
         "unaligned": {},
         "latent": {"v": None},
         "rows": {"cache_rows": ints(b), "leftpad": ints(b)},
@@ -175,13 +182,20 @@ HOPPER_PATHS = [
     "fwd b2 q1000 h8 d72 v40 negative keybias weights",
     "bwd b2 q1000 h8 d72 v40 negative keybias",
     "bwd b2 q2048 h8 d192 v128 causal dropout softcap",
+    "bwd b1 q2048 h16 g2 d128 causal",
     "bwd b2 q4096 h8 d64 causal dynamic deterministic",
     "infer b4 q4096 h16 d128 causal fp8",
     "infer b4 q512 k8192 h32 g8 d128 causal page16 append rotary",
     "infer b4 q512 k8192 h32 g8 d128 causal page16 fp8kv splits",
     "infer b8 q1 k8192 h32 g8 d64 mask dropout splits",
     "infer b8 q4 k8192 h32 g8 d128 causal cache fp8kv softcap alibi",
+    "infer b8 q1 k8192 h16 g1 d576 v512 page256 latent",
     "infer b8 q1 k8192 h128 g1 d576 v512 page256 latent",
+    "infer b64 q64 k8192 h32 g8 d128 causal packed page16",
+    "infer b64 q64 k8192 h16 g2 d256 causal packed page16 scheduled",
+    "infer b64 q2111 k8192 h32 g8 d128 causal packed page16 scheduled",
+    "infer b64 q2111 k8192 h32 g8 d128 causal packed page1",
+    "infer b64 q2111 k8192 h32 g8 d128 causal packed page16 fp8kv fp8q",
 ]
 
 # Every kernel of the portable family, once.
@@ -248,7 +262,7 @@ def _grid_names() -> Iterator[str]:
             yield f"infer {step} k8192 {cache} causal {heads}"
         for rule in (
             *("fp8kv", "append", "append rotary", "window", "chunk", "softcap sinks", "splits"),
-            *("invariant", "unaligned", "rows", "fp32", "tickets"),
+            *("invariant", "unaligned", "rows", "fp32", "tickets", "causal scheduled"),
         ):
             yield f"infer {step} k8192 h32 g8 d128 {cache} {rule}"
 

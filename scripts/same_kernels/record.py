@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from same_kernels.api import Library, RefusalError
+from same_kernels.builds import JOBS
 from same_kernels.images import image_at
 from same_kernels.problems import Problem
 
@@ -129,7 +130,7 @@ def record(build: Path, stand_in: Path, gpu: Gpu, problems: list[Problem]) -> Re
         with suppress(RefusalError):
             library.plan(problem)
 
-    with ThreadPoolExecutor(int(os.environ["JOBS"])) as pool:
+    with ThreadPoolExecutor(JOBS) as pool:
         list(pool.map(compile_ahead, problems))
 
     records = {}

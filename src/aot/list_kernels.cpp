@@ -4,6 +4,7 @@
 #include <bit>
 #include <vector>
 
+#include "gpu/steps/graph_steps.hpp"
 #include "gpu/steps/merge.hpp"
 #include "problem/error.hpp"
 #include "problem/fork.hpp"
@@ -12,16 +13,10 @@
 namespace foveate::aot {
 namespace {
 
-// Rows are padded, as a kernel needs them at any width.
-TensorDescription padded_tensor(foveate_dtype dtype, const std::vector<i64>& shape) {
-  TensorDescription tensor{dtype, static_cast<int>(shape.size()), {}, {}};
-  i64 stride = 1;
-  for (int axis = tensor.rank - 1; axis >= 0; --axis) {
-    tensor.shape[axis] = shape[axis];
-    tensor.strides[axis] = stride;
-    stride = round_up<i64>(stride * shape[axis], 16);
-  }
-  return tensor;
+// Where q ends and q_rope begins. Kernels learn that at run time, so it is the roundest place.
+int rope_start(int head_dim) {
+  const int unit = head_dim > 64 ? 64 : head_dim > 8 ? 8 : 1;
+  return (head_dim - 1) / unit * unit;
 }
 
 // Of one sequence with one head.
@@ -37,29 +32,34 @@ void add_tensors(const ManifestEntry& entry, Description& given) {
     if (!packed) shape.insert(shape.begin(), 1);
     return shape;
   };
-  const bool backward = given.direction == FOVEATE_BACKWARD;
+  const bool backward = given.direction != FOVEATE_FORWARD;
   const bool cached = entry.module == "cache";
   const foveate_dtype fp8 = is("fnuz") ? FOVEATE_FLOAT8_E4M3_FNUZ : FOVEATE_FLOAT8_E4M3;
   const foveate_dtype dtype = is_fp8(entry["dtype"]) ? fp8 : entry["dtype"];
-  const auto add_matrix = [&](Operand operand, Operand gradient, const char* width) {
+  const auto add_matrix = [&](Operand operand, Operand gradient, int width) {
     const bool in_cache = cached && (operand == kK || operand == kV);
-    const Shape shape = batched(is("packed") && !in_cache, {kLength, 1, entry[width]});
+    const Shape shape = batched(is("packed") && !in_cache, {kLength, 1, width});
     foveate_dtype own = in_cache && is("fp8_cache") ? fp8 : dtype;
     if (operand == kOut && is_fp8(dtype)) own = FOVEATE_BFLOAT16;
     add(true, operand, own, shape);
     add(backward, gradient, dtype, shape);
   };
-  add_matrix(kQ, kDq, "head_dim");
-  add_matrix(kK, kDk, "head_dim");
-  if (!is("values_in_keys")) add_matrix(kV, kDv, "value_dim");
-  add_matrix(kOut, kDout, "value_dim");
+  const int head_dim = entry["head_dim"];
+  const int in_q = is("q_rope") ? rope_start(head_dim) : head_dim;
+  add_matrix(kQ, kDq, in_q);
+  add(is("q_rope"), kQRope, dtype, batched(is("packed"), {kLength, 1, head_dim - in_q}));
+  add_matrix(kK, kDk, head_dim);
+  if (!is("values_in_keys")) add_matrix(kV, kDv, entry["value_dim"]);
+  add_matrix(kOut, kDout, entry["value_dim"]);
 
   const Shape each_row = batched(is("packed"), {1, kLength});
   add(backward || is("weights"), kLse, FOVEATE_FLOAT32, each_row);
+  add(is("max_scores"), kMaxScores, FOVEATE_FLOAT32, each_row);
   add(entry.module == "dynamic_mask", kKeyScores, FOVEATE_FLOAT32, each_row);
   add(is("packed"), kCuSeqlensQ, FOVEATE_INT32, {2});
   add(is("packed") && !cached, kCuSeqlensK, FOVEATE_INT32, {2});
   add(cached, kCacheSeqlens, FOVEATE_INT32, {1});
+  add(is("total_seqlens"), kTotalSeqlens, FOVEATE_INT32, {1});
   add(is("paged"), kPageTable, FOVEATE_INT32, {1, 1});
   add(is("alibi"), kAlibiSlopes, FOVEATE_FLOAT32, {1, 1});
   add(is("tail_mask"), kTailMask, FOVEATE_BOOL, {1, kLength, kLength});
@@ -71,6 +71,20 @@ void add_tensors(const ManifestEntry& entry, Description& given) {
   add(is("weights"), kWeights, dtype, scores);
   add(is("bias"), kBias, bias, scores);
   add(is("bias") && is("bias_gradient"), kDbias, bias, scores);
+}
+
+FlexShape flex_of(const ManifestEntry& entry) {
+  if (entry["graph"] == 0) return {};
+  const graph::Graph& graph = graph::graph_numbered(entry["graph"]);
+  return graph.has_mask() ? FlexShape{&graph, 1, 1, 128, 128} : FlexShape{&graph};
+}
+
+std::set<gpu::KernelSpec> classification_kernels(const ManifestEntry& entry,
+                                                 std::string_view architecture) {
+  const FlexShape flex = flex_of(entry);
+  if (!flex.has_lists()) fail(FOVEATE_INVALID_ARGUMENT, "block_mask needs a graph with keep");
+  if (architecture == "cpu") return {};
+  return {gpu::classification_kernel(*flex.graph, gpu_architecture(architecture))};
 }
 
 }  // namespace
@@ -104,10 +118,28 @@ const gpu::DeviceInfo& gpu_architecture(std::string_view name) {
   fail(FOVEATE_UNSUPPORTED, "this release has no kernels for ", name);
 }
 
+TensorDescription padded_tensor(foveate_dtype dtype, const std::vector<i64>& shape) {
+  TensorDescription tensor{dtype, static_cast<int>(shape.size()), {}, {}};
+  i64 stride = 1;
+  for (int axis = tensor.rank - 1; axis >= 0; --axis) {
+    tensor.shape[axis] = shape[axis];
+    tensor.strides[axis] = stride;
+    stride = round_up<i64>(stride * shape[axis], 16);
+  }
+  return tensor;
+}
+
+bool set_unusual_softcap(const ManifestEntry& entry, Problem& problem) {
+  if (entry["unusual_scale"] == 0 || entry["softcap"] == 0) return false;
+  problem.scores.softcap = 1e35F;
+  return true;
+}
+
 Problem problem_of(const ManifestEntry& entry, foveate_device_type device) {
   Description given;
   const bool backward = entry.module == "backward" || entry["gradients"] != 0;
   given.direction = backward ? FOVEATE_BACKWARD : FOVEATE_FORWARD;
+  if (entry["tangent"] != 0) given.direction = FOVEATE_TANGENT;
   given.device_type = device;
   given.scale_bits = std::bit_cast<u64>(entry["unusual_scale"] != 0 ? -1.0 : 1.0);
   given.softcap_bits = std::bit_cast<u64>(30.0 * entry["softcap"]);
@@ -116,6 +148,7 @@ Problem problem_of(const ManifestEntry& entry, foveate_device_type device) {
   given.window_left = given.window_right = entry["window"] != 0 ? 64 : -1;
   given.keep = entry.module == "dynamic_mask" ? 64 : 0;
   given.cache_starts_unaligned = entry["unaligned_cache"];
+  given.flex = flex_of(entry);
   add_tensors(entry, given);
   return validate(given);
 }
@@ -125,9 +158,7 @@ gpu::KernelList list_kernels(const ManifestEntry& entry, const gpu::DeviceInfo& 
   Problem problem = problem_of(entry, FOVEATE_DEVICE_CUDA);
   const Backend& backend = backend_for(problem, device, backends);
   gpu::KernelList kernels = backend.list_kernels(problem, device);
-  // The one key stands for an unusual softcap too, which takes other kernels.
-  if (entry["unusual_scale"] != 0 && entry["softcap"] != 0) {
-    problem.scores.softcap = 1e35F;
+  if (set_unusual_softcap(entry, problem)) {
     kernels.splice(kernels.end(), backend.list_kernels(problem, device));
   }
   return kernels;
@@ -135,6 +166,7 @@ gpu::KernelList list_kernels(const ManifestEntry& entry, const gpu::DeviceInfo& 
 
 std::set<gpu::KernelSpec> list_kernels(const ManifestEntry& entry, std::string_view architecture,
                                        Backends backends) {
+  if (entry.module == "block_mask") return classification_kernels(entry, architecture);
   if (architecture == "cpu") {
     if (entry.module != "merge") backend_for(problem_of(entry, FOVEATE_DEVICE_CPU), {}, backends);
     return {};

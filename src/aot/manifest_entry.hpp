@@ -6,9 +6,11 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "problem/gpu.hpp"
 #include "problem/problem.hpp"
+#include "problem/sparse_problem.hpp"
 
 namespace foveate::aot {
 
@@ -17,24 +19,34 @@ enum class Kind : std::uint8_t {
   kSize,
   kFlag,    // false unless a manifest lists it
   kEither,  // both false and true unless a manifest lists it
+  kGraph,   // the text of an expression graph, held as its number; none unless a manifest lists it
 };
+
+// A set of modules. Bit n stands for the nth of modules().
+using Modules = u32;
 
 // A key of a manifest's [[variants]].
 struct Key {
   const char* name;
   Kind kind;
-  std::string_view modules;  // those to which it applies, between spaces
+  Modules modules;  // those to which it applies
   int (*value_in)(const Problem& problem);
   const char* needs = "";  // the flag without which it has no meaning
+  // Null if value_in finds the value in a sparse problem's dense part.
+  int (*value_in_sparse)(const SparseProblem& problem) = nullptr;
 };
 
 std::span<const Key> keys();
 std::span<const char* const> modules();
+// Those whose problems are of foveate/sparse.h.
+Modules sparse_modules();
+std::vector<const char*> names_of(Modules set);
 
 struct ManifestEntry {
   std::string module;
   std::map<std::string, int, std::less<>> values{};  // a key that is absent is 0
 
+  bool is_sparse() const;
   int operator[](std::string_view key) const;
   // One line, the same for equal entries: "forward dtype=bf16 head_dim=64 ...".
   std::string text() const;
@@ -43,6 +55,7 @@ struct ManifestEntry {
 };
 
 ManifestEntry entry_of(const Problem& problem);
+ManifestEntry entry_of(const SparseProblem& problem);
 // Reads the form of text(), with the keys in any order.
 ManifestEntry parse_entry(const std::string& text);
 

@@ -1,9 +1,12 @@
 target_sources(foveate_host PRIVATE
   c_api.cpp
   checked_plan.cpp
+  classify_blocks.cpp
   full_edition.cpp
   mask_summary.cpp
   merge.cpp
+  sparse.cpp
+  sparse_planner.cpp
   system_report.cpp)
 set_source_files_properties(c_api.cpp TARGET_DIRECTORY foveate_host
   PROPERTIES COMPILE_DEFINITIONS FOVEATE_VERSION="${PROJECT_VERSION}")
@@ -17,7 +20,7 @@ add_executable(foveate_kernels tool.cpp)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 list(GET OpenMP_CXX_LIB_NAMES 0 openmp)
 target_compile_definitions(foveate_kernels PRIVATE FOVEATE_OPENMP_LIBRARY="${openmp}")
-add_library(foveate_overrides OBJECT embedded_edition.cpp without_cpu.cpp)
+add_library(foveate_overrides OBJECT embedded_edition.cpp without_cpu.cpp without_sparse.cpp)
 set_property(TARGET foveate_overrides PROPERTY UNITY_BUILD OFF)  # each is linked by its own name
 foreach(target IN ITEMS foveate_kernels foveate_overrides)
   target_link_libraries(${target} PRIVATE foveate_host)

@@ -1,9 +1,8 @@
 // The C boundary: every exception becomes a status and this thread's message.
-#include <exception>
-#include <new>
 #include <string>
 
 #include "api/edition.hpp"
+#include "api/guarded.hpp"
 #include "api/plan_cache.hpp"
 #include "api/planless.hpp"
 #include "api/planner.hpp"
@@ -12,6 +11,7 @@
 #include "gpu/jit/nvrtc.hpp"
 #include "problem/description.hpp"
 #include "problem/error.hpp"
+#include "problem/flex.hpp"
 #include "problem/fork.hpp"
 #include "problem/validate.hpp"
 
@@ -29,34 +29,8 @@ foveate::PlanCache& plan_cache() {
   return cache.get([] { return foveate::PlanCache(kCachedPlans, foveate::built_backends()); });
 }
 
-thread_local const char* last_error = "";
-
-foveate_status report(foveate_status status, const char* message) noexcept {
-  thread_local std::string storage;
-  try {
-    storage = message;
-    last_error = storage.c_str();
-  } catch (...) {
-    last_error = "out of memory while reporting an error";
-  }
-  return status;
-}
-
-template <class Action>
-foveate_status guarded(const Action& action) noexcept {
-  try {
-    action();
-    return FOVEATE_OK;
-  } catch (const foveate::Failure& failure) {
-    return report(failure.status(), failure.what());
-  } catch (const std::bad_alloc&) {
-    return report(FOVEATE_OUT_OF_MEMORY, "out of host memory");
-  } catch (const std::exception& error) {
-    return report(FOVEATE_INTERNAL_ERROR, error.what());
-  } catch (...) {
-    return report(FOVEATE_INTERNAL_ERROR, "an exception of unknown type");
-  }
-}
+using foveate::guarded;
+using foveate::last_error;
 
 }  // namespace
 
@@ -112,6 +86,18 @@ foveate_status foveate_plan_run(const foveate_plan* plan, const foveate_problem*
   });
 }
 
+size_t foveate_plan_step_schedule_size(const foveate_plan* plan) {
+  return plan == nullptr ? 0 : plan->plan->step_schedule_bytes();
+}
+
+foveate_status foveate_plan_fill_step_schedule(const foveate_plan* plan,
+                                               const foveate_problem* problem, void* stream) {
+  return guarded([&] {
+    foveate::require_pointer(plan, "plan");
+    plan->plan->fill_step_schedule(problem, stream);
+  });
+}
+
 foveate_status foveate_mask_summary_size(const foveate_tensor* mask, size_t* size) {
   return guarded([&] {
     foveate::require_pointer(size, "size");
@@ -134,6 +120,20 @@ foveate_status foveate_merge_problem_init(foveate_merge_problem* problem, size_t
 
 foveate_status foveate_merge(const foveate_merge_problem* problem, void* stream) {
   return guarded([&] { foveate::merge(problem, stream); });
+}
+
+foveate_status foveate_flex_init(foveate_flex* flex, size_t struct_size) {
+  return guarded([&] { foveate::init_flex(flex, struct_size); });
+}
+
+foveate_status foveate_classify_blocks(const foveate_flex* flex, int64_t len_q, int64_t len_k,
+                                       const foveate_tensor* states,
+                                       foveate_device_type device_type, int32_t device_index,
+                                       int32_t threads, void* stream) {
+  return guarded([&] {
+    foveate::classify_blocks(foveate::read_classification(flex, len_q, len_k, states), device_type,
+                             device_index, threads, stream);
+  });
 }
 
 void foveate_plan_cache_clear() {

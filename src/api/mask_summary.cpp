@@ -1,9 +1,9 @@
 // Checks a mask that is summarised apart from any problem.
 #include "api/edition.hpp"
 #include "api/planless.hpp"
-#include "api/pointers.hpp"
 #include "cpu/small_kernels.hpp"
 #include "gpu/steps/mask_summarizer.hpp"
+#include "problem/pointers.hpp"
 #include "problem/shapes.hpp"
 #include "problem/validate.hpp"
 

@@ -3,9 +3,9 @@
 
 #include "api/edition.hpp"
 #include "api/planless.hpp"
-#include "api/pointers.hpp"
 #include "cpu/small_kernels.hpp"
 #include "gpu/steps/merge.hpp"
+#include "problem/pointers.hpp"
 #include "problem/shapes.hpp"
 #include "problem/validate.hpp"
 

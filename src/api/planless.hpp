@@ -1,4 +1,4 @@
-// The calls that need no plan: summarising a mask, and merging partial results.
+// The calls that need no plan: summarising a mask, classifying blocks, and merging partial results.
 #pragma once
 
 #include <cstddef>
@@ -10,6 +10,10 @@ namespace foveate {
 std::size_t mask_summary_size(const foveate_tensor* mask);
 void summarize_mask(const foveate_tensor* mask, foveate_device_type device_type, int device_index,
                     int threads, void* summary, std::size_t summary_size, void* stream);
+
+struct Classification;
+void classify_blocks(const Classification& job, foveate_device_type device_type, int device_index,
+                     int threads, void* stream);
 
 void merge(const foveate_merge_problem* given, void* stream);
 

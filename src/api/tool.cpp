@@ -12,6 +12,7 @@
 
 #include "aot/bundle.hpp"
 #include "aot/list_kernels.hpp"
+#include "aot/list_sparse_kernels.hpp"
 #include "api/json.hpp"
 #include "api/planner.hpp"
 #include "gpu/jit/compiler.hpp"
@@ -27,16 +28,17 @@ using Arguments = std::span<char* const>;
 
 std::string describe() {
   const auto spell_key = [](const Key& key) {
-    constexpr std::array kKinds{"dtype", "size", "flag", "either"};
+    constexpr std::array kKinds{"dtype", "size", "flag", "either", "graph"};
     return json::object({{"name", json::string(key.name)},
                          {"kind", json::string(kKinds.at(static_cast<std::size_t>(key.kind)))},
-                         {"modules", json::string(key.modules)},
+                         {"modules", json::array(names_of(key.modules), json::string)},
                          {"needs", json::string(key.needs)}});
   };
   const auto spell_gpu = [](const gpu::DeviceInfo& gpu) { return json::string(gpu.name); };
   return json::object({{"sources", json::string(gpu::embedded_headers_hash())},
                        {"gpus", json::array(gpu_architectures(), spell_gpu)},
                        {"modules", json::array(modules(), json::string)},
+                       {"sparse_modules", json::array(names_of(sparse_modules()), json::string)},
                        {"keys", json::array(keys(), spell_key)},
                        {"openmp", json::string(FOVEATE_OPENMP_LIBRARY)}});
 }
@@ -51,7 +53,8 @@ std::string list(const char* architecture, Arguments entries) {
   return json::array(entries, [&](const char* text) {
     try {
       const ManifestEntry entry = parse_entry(text);
-      const auto kernels = list_kernels(entry, architecture, built_backends());
+      const auto kernels = entry.is_sparse() ? list_sparse_kernels(entry, architecture)
+                                             : list_kernels(entry, architecture, built_backends());
       return json::object(
           {{"text", json::string(entry.text())}, {"kernels", json::array(kernels, spell_kernel)}});
     } catch (const Failure& failure) {

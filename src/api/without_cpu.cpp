@@ -3,6 +3,7 @@
 // draws in the real ones.
 #include "cpu/backend.hpp"
 #include "cpu/small_kernels.hpp"
+#include "cpu/sparse_plan.hpp"
 #include "problem/error.hpp"
 
 namespace foveate::cpu {
@@ -25,6 +26,14 @@ Result absent(const Arguments&... /*arguments*/) {
                                                 const Buffers& /*buffers*/, void* /*summary*/,
                                                 int /*threads*/) {
   return absent<rules::MaskSummary>();
+}
+
+[[gnu::weak]] void classify_blocks(const Classification& /*job*/, int /*threads*/) {
+  absent<void>();
+}
+
+[[gnu::weak]] std::unique_ptr<SparsePlan> plan_sparse(const SparseProblem& /*problem*/) {
+  return absent<std::unique_ptr<SparsePlan>>();
 }
 
 [[gnu::weak]] Limits measure_limits(foveate_dtype /*dtype*/, int /*threads*/,

@@ -1,8 +1,10 @@
 find_package(OpenMP REQUIRED COMPONENTS CXX GLOBAL)
 target_link_libraries(foveate_host PUBLIC OpenMP::OpenMP_CXX)
 target_sources(foveate_host PRIVATE
-  append.cpp backend.cpp backward.cpp dynamic_mask.cpp forward.cpp instruction_sets.cpp limits.cpp
-  merge.cpp pass.cpp summarize_mask.cpp team.cpp)
+  append.cpp backend.cpp backward.cpp dynamic_mask.cpp forward.cpp graph_lanes.cpp graph_tiles.cpp
+  instruction_sets.cpp join_queries.cpp limits.cpp merge.cpp pass.cpp sparse_attention.cpp
+  sparse_gradients.cpp sparse_plan.cpp sparse_scratch.cpp summarize_mask.cpp tangent.cpp team.cpp
+  top_keys.cpp)
 
 # Compiles the kernels for one instruction set. They are optimised in every build type, which also
 # inlines the shared rules: a copy left out of line could be the one that the linker keeps for all
@@ -23,6 +25,8 @@ function(foveate_cpu_target name)
 endfunction()
 
 foveate_cpu_target(generic)
+# Both sparse passes call the same compiled products, so these may fuse as they like.
+foveate_cpu_target(sparse_generic -ffp-contract=fast)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
@@ -30,4 +34,6 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   foveate_cpu_target(avx512 ${avx512})
   foveate_cpu_target(avx512_bf16 ${avx512} -mavx512bf16)
   foveate_cpu_target(amx ${avx512} -mavx512bf16)
+  foveate_cpu_target(sparse_avx2 ${avx2} -ffp-contract=fast)
+  foveate_cpu_target(sparse_avx512 ${avx512} -ffp-contract=fast)
 endif()

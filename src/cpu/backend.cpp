@@ -24,6 +24,7 @@ std::optional<std::string> why_unsupported(const Problem& problem,
 std::unique_ptr<Plan> plan(const Problem& problem, const gpu::DeviceInfo& /*device*/) {
   const Kernels& kernels = kernels_for(problem.dtype);
   if (problem.has(Operand::kKeyScores)) return plan_dynamic_mask(problem, kernels);
+  if (problem.direction == FOVEATE_TANGENT) return plan_tangent(problem, kernels);
   return problem.direction == FOVEATE_FORWARD ? plan_forward(problem, kernels)
                                               : plan_backward(problem, kernels);
 }
@@ -35,6 +36,6 @@ constinit const Backend kBackend{"cpu",
                                  FOVEATE_DEVICE_CPU,
                                  why_unsupported,
                                  plan,
-                                 Features::through(Feature::kTailMask)};
+                                 Features::through(Feature::kFlex)};
 
 }  // namespace foveate::cpu

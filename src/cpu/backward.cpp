@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "cpu/graph_tiles.hpp"
 #include "cpu/pass.hpp"
 
 namespace foveate::cpu {
@@ -62,6 +63,7 @@ class Backward final : public Pass {
       if (bias_sum_floats_ != 0) share_bias_rounding(worker, buffers, call.dbias_sums.tensor);
       if (problem().has(Operand::kDsinks)) share_sink_sums(worker, buffers, call.sink_terms);
     });
+    if (call.learns) round_exact_sums(*call.flex);
   }
 
  private:

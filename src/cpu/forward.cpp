@@ -1,9 +1,11 @@
 // Shares out forward: a task for each tile of query rows, and for each split of a short sequence's
 // long keys.
 #include <array>
+#include <vector>
 
 #include "cpu/pass.hpp"
 #include "cpu/small_kernels.hpp"
+#include "problem/description.hpp"
 
 namespace foveate::cpu {
 namespace {
@@ -129,6 +131,10 @@ class Forward final : public Pass {
     }
     room_offset_ = reserve({room_rows_, split_result_floats(problem.value_dim), sizeof(float)});
     rotated_q_offset_ = reserve({static_cast<i64>(rotated_q_bytes(problem))});
+    if (problem.has(Operand::kQRope)) {
+      const Layout joined = joined_q_layout(problem);
+      joined_q_offset_ = reserve({problem.batch_entries(), joined.batch, bytes_of(joined.dtype)});
+    }
     if (has_own_state()) {
       state_offset_ =
           reserve({problem.batch_entries(), own_softmax_state(problem).batch, sizeof(float)});
@@ -137,6 +143,14 @@ class Forward final : public Pass {
   }
 
   int splits() const override { return splits_; }
+
+  // Runs divide their work as they go, so there is nothing to write.
+  void fill_step_schedule(const Buffers& buffers) const override {
+    check_index_data(problem(), buffers);
+    if (!problem().has(Operand::kKNew)) return;
+    std::vector<int> claims(claims_of(problem()).buckets());
+    check_claims(problem(), buffers, claims.data());
+  }
 
   void run(const Buffers& buffers) const override {
     Call call = start(buffers);
@@ -152,6 +166,11 @@ class Forward final : public Pass {
       if (problem().rotary_dim != 0) {
         call.q = tensor_of(rotated_q_layout(problem()), rotated_q, problem().head_dim);
       }
+    }
+    if (problem().has(Operand::kQRope)) {
+      std::byte* joined = reserved(buffers, joined_q_offset_);
+      join_queries(problem(), buffers, joined, threads());
+      call.q = tensor_of(joined_q_layout(problem()), joined, problem().head_dim);
     }
     auto* room = reserved<float>(buffers, room_offset_);
     run_team(threads(), [&](Worker& worker) {
@@ -181,8 +200,8 @@ class Forward final : public Pass {
 
   void share_sequence(const Walk& walk, const Sequence& sequence) const {
     const Call& call = walk.call;
-    share_padding(walk.worker, {call.out, call.out_residual}, {call.lse, call.softmax_state},
-                  sequence, problem().heads);
+    share_padding(walk.worker, {call.out, call.out_residual},
+                  {call.lse, call.softmax_state, call.max_scores}, sequence, problem().heads);
     const i64 rows = rows_of(sequence);
     if (rows == 0) return;
     if (rows <= kMostSplitRows) {
@@ -249,6 +268,7 @@ class Forward final : public Pass {
   std::size_t room_offset_ = 0;
   std::size_t claims_offset_ = 0;
   std::size_t rotated_q_offset_ = 0;
+  std::size_t joined_q_offset_ = 0;
   std::size_t state_offset_ = 0;
 };
 

@@ -3,9 +3,11 @@
 #include <cstring>
 #include <limits>
 
+#include "cpu/graph_tiles.hpp"
 #include "cpu/small_kernels.hpp"
 #include "problem/description.hpp"
 #include "problem/error.hpp"
+#include "problem/flex.hpp"
 
 namespace foveate::cpu {
 namespace {
@@ -34,11 +36,18 @@ Pass::Pass(const Problem& problem, const Kernels& kernels)
   if (problem.has(Operand::kMask) && !problem.mask_summarized) {
     summary_offset_ = reserve({mask_summary_of(problem, nullptr).bytes()});
   }
+  if (problem.flex.graph == nullptr) return;
+  graph_offset_ = reserve({sizeof(BoundFlex)});
+  exact_sums_offset_ = reserve({problem.flex.exact_sums, sizeof(rules::ExactSum)});
+  if (problem.flex.has_lists()) {
+    const rules::BlockLists lists = empty_lists_of(problem);
+    map_offset_ = reserve({lists.lines, lists.map.columns});
+  }
 }
 
 std::string Pass::summary() const {
-  return concat("cpu ", problem_.direction == FOVEATE_FORWARD ? "forward" : "backward", ": ",
-                kernels_->name, " kernels, tiles of ", tiling_.tile_rows, " query rows, ", threads_,
+  return concat("cpu ", pass_name(problem_.direction), ": ", kernels_->name, " kernels, tiles of ",
+                tiling_.tile_rows, " query rows, ", threads_,
                 threads_ == 1 ? " thread" : " threads");
 }
 
@@ -102,6 +111,15 @@ rules::MaskSummary Pass::find_mask(const Buffers& buffers) const {
   return mask_summary_of(problem_, const_cast<void*>(buffers.mask_summary));
 }
 
+const BoundFlex* Pass::bind_graph(const Buffers& buffers) const {
+  if (problem_.flex.graph == nullptr) return nullptr;
+  const auto* flex = new (reserved(buffers, graph_offset_))
+      BoundFlex(bind_flex(problem_, *buffers.flex, reserved(buffers, map_offset_),
+                          reserved<rules::ExactSum>(buffers, exact_sums_offset_)));
+  prepare_graph(*flex);
+  return flex;
+}
+
 Call Pass::start(const Buffers& buffers) const {
   using enum Operand;
   check_index_data(problem_, buffers);
@@ -129,7 +147,7 @@ Call Pass::start(const Buffers& buffers) const {
           .mask = find_mask(buffers),
           .dropout = {problem_.dropped_steps, buffers.dropout_state},
           .plain = score_rules.count == 0 && problem_.dropped_steps == 0 && !problem_.has(kBias) &&
-                   !problem_.has(kMask),
+                   !problem_.has(kMask) && problem_.flex.graph == nullptr,
           .bias = scores(kBias),
           .weights = scores(kWeights),
           .q = tensor(kQ, problem_.head_dim),
@@ -143,7 +161,11 @@ Call Pass::start(const Buffers& buffers) const {
           .dk = tensor(kDk, problem_.head_dim),
           .dv = tensor(kDv, problem_.value_dim),
           .out_residual = tensor(kOutResidual, problem_.value_dim),
-          .softmax_state = tensor(kSoftmaxState, 2)};
+          .softmax_state = tensor(kSoftmaxState, 2),
+          .max_scores = tensor(kMaxScores, 1),
+          .graph = problem_.flex.graph,
+          .flex = bind_graph(buffers),
+          .learns = problem_.flex.graph != nullptr && problem_.flex.graph->learns()};
 }
 
 std::byte* Pass::scratch_of(const Buffers& buffers, const Worker& worker) const {

@@ -1,4 +1,4 @@
-// What the plans of the two passes have in common.
+// What the plans of the passes have in common.
 #pragma once
 
 #include <cstddef>
@@ -14,7 +14,8 @@ namespace foveate::cpu {
 
 std::unique_ptr<Plan> plan_forward(const Problem& problem, const Kernels& kernels);
 std::unique_ptr<Plan> plan_backward(const Problem& problem, const Kernels& kernels);
-// Either direction.
+std::unique_ptr<Plan> plan_tangent(const Problem& problem, const Kernels& kernels);
+// Forward or backward.
 std::unique_ptr<Plan> plan_dynamic_mask(const Problem& problem, const Kernels& kernels);
 
 class Pass : public Plan {
@@ -48,7 +49,7 @@ class Pass : public Plan {
     return reinterpret_cast<Item*>(static_cast<std::byte*>(buffers.workspace) + offset);
   }
 
-  // Checks the index data, and summarises the mask if the caller hasn't.
+  // Checks the index data, summarises the mask if the caller hasn't, and prepares any graph.
   Call start(const Buffers& buffers) const;
   std::byte* scratch_of(const Buffers& buffers, const Worker& worker) const;
 
@@ -69,12 +70,16 @@ class Pass : public Plan {
 
  private:
   rules::MaskSummary find_mask(const Buffers& buffers) const;
+  const BoundFlex* bind_graph(const Buffers& buffers) const;
 
   Problem problem_;
   const Kernels* kernels_;
   int threads_;
   Tiling tiling_{};
   std::size_t summary_offset_ = 0;
+  std::size_t graph_offset_ = 0;
+  std::size_t map_offset_ = 0;
+  std::size_t exact_sums_offset_ = 0;
   std::size_t scratch_offset_ = 0;
   std::size_t scratch_bytes_ = 0;
   std::size_t workspace_bytes_ = 0;

@@ -9,6 +9,10 @@
 #include "problem/score_rules.hpp"
 #include "rules/dropout.hpp"
 
+namespace foveate {
+struct BoundFlex;
+}
+
 namespace foveate::cpu {
 
 using rules::Sequence;
@@ -87,10 +91,16 @@ struct Call {
   bool plain;  // nothing but the scale and the band acts on single scores
   ScoreTensor bias, weights;
   Tensor q, k, v, out, lse, dout, dlse, dq, dk, dv;
-  Tensor out_residual{}, softmax_state{};
+  Tensor out_residual{}, softmax_state{}, max_scores{};
   // Where backward gathers the query tiles' parts.
   Tensor dk_sums{}, dv_sums{}, sink_terms{};
   ScoreTensor dbias_sums{};
+  // What the tangent pass reads.
+  ScoreTensor dbias{};
+  rules::BroadcastView dsinks{};
+  const graph::Graph* graph = nullptr;
+  const BoundFlex* flex = nullptr;  // what it is given
+  bool learns = false;              // the graph's tensors have gradients
 };
 
 // The queries that share a KV head are numbered position * group + head, so that any run of them
@@ -127,6 +137,7 @@ struct CombineTask {
   i64 split_stride;
 };
 
+// Of a kernel that makes the weights again: to return them, or for the tangent pass.
 struct WeightsTask {
   QueryRows rows;
   bool decoded;  // as in BackwardTask
@@ -167,11 +178,13 @@ struct Kernels {
 
   std::size_t (*forward_scratch)(const Tiling&);  // serves decode and weights too
   std::size_t (*backward_scratch)(const Tiling&);
+  std::size_t (*tangent_scratch)(const Tiling&);
   void (*forward)(const Call&, const ForwardTask&, std::byte* scratch);
   void (*decode)(const Call&, const ForwardTask&, std::byte* scratch);
   void (*combine)(const Call&, const CombineTask&);
   void (*weights)(const Call&, const WeightsTask&, std::byte* scratch);
   void (*backward)(const Call&, const BackwardTask&, std::byte* scratch);
+  void (*tangent)(const Call&, const WeightsTask&, std::byte* scratch);
   void (*write_row)(const Tensor&, std::byte* row, const float* values, float divisor);
 
   // For measuring the machine. They return the FLOP done and the bytes read.

@@ -28,6 +28,10 @@ class Plan {
   // Allocates nothing. Whatever it throws about its arguments, it throws before writing anything.
   virtual void run(const Buffers& buffers) const = 0;
 
+  // Of a scheduled problem. Filling has no workspace, and reads only the int32 operands.
+  virtual std::size_t step_schedule_bytes() const { return 0; }
+  virtual void fill_step_schedule(const Buffers& /*buffers*/) const {}
+
   // Planning only lists them. They must be loaded before a run.
   gpu::KernelList kernels;
 };

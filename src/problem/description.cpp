@@ -6,7 +6,9 @@
 #include <span>
 #include <type_traits>
 
+#include "foveate/sparse.h"
 #include "problem/error.hpp"
+#include "problem/flex.hpp"
 
 namespace foveate {
 namespace {
@@ -93,6 +95,8 @@ void for_each_option(const Visit& visit) {
   visit("window_right", &Options::window_right, &foveate_problem::window_right);
   visit("chunk", &Options::chunk, &foveate_problem::chunk);
   visit("keep", &Options::keep, &foveate_problem::keep);
+  visit("key_stride", &Options::key_stride, &foveate_problem::key_stride);
+  visit("key_offset", &Options::key_offset, &foveate_problem::key_offset);
   visit("causal", &Options::causal, &foveate_problem::causal);
   visit("deterministic", &Options::deterministic, &foveate_problem::deterministic);
   visit("backend", &Options::backend, &foveate_problem::backend);
@@ -100,6 +104,15 @@ void for_each_option(const Visit& visit) {
   visit("splits", &Options::splits, &foveate_problem::splits);
   visit("batch_invariant", &Options::batch_invariant, &foveate_problem::batch_invariant);
   visit("rotary_interleaved", &Options::rotary_interleaved, &foveate_problem::rotary_interleaved);
+  visit("scheduled", &Options::scheduled, &foveate_problem::scheduled);
+}
+
+// 0 where the hint says nothing. Short queries choose kernels, so only long ones are rounded up.
+std::int32_t rounded_hint(const foveate_problem& problem) {
+  constexpr unsigned kExact = 128;
+  if (problem.cache_seqlens == nullptr || problem.cu_seqlens_q == nullptr) return 0;
+  const auto hint = static_cast<unsigned>(clamped<i64>(problem.max_seqlen_q, 0, kMaxRows));
+  return static_cast<std::int32_t>(hint <= kExact ? hint : std::bit_ceil(hint));
 }
 
 // Folds whole 64-bit words into a hash, with one multiplication for all of them.
@@ -153,6 +166,14 @@ void init_problem(foveate_merge_problem* problem, std::size_t struct_size) {
   write_struct("problem", problem, struct_size, kSmallestMerge, {});
 }
 
+void init_flex(foveate_flex* flex, std::size_t struct_size) {
+  foveate_flex defaults{};
+  defaults.block_size_q = defaults.block_size_k = 128;
+  write_struct("flex", flex, struct_size, sizeof(foveate_flex), defaults);
+}
+
+void check_struct(const foveate_flex& flex) { check_readable("flex", flex, sizeof flex); }
+
 foveate_merge_problem completed(const foveate_merge_problem* problem) {
   require_pointer(problem, "problem");
   check_readable("problem", *problem, kSmallestMerge);
@@ -160,6 +181,22 @@ foveate_merge_problem completed(const foveate_merge_problem* problem) {
   std::memcpy(&whole, problem, std::min(problem->struct_size, sizeof whole));
   return whole;
 }
+
+template <class Struct>
+void init_struct(Struct* problem, std::size_t struct_size, const Struct& defaults) {
+  write_struct("problem", problem, struct_size, sizeof(Struct), defaults);
+}
+template void init_struct(foveate_sparse_problem*, std::size_t, const foveate_sparse_problem&);
+template void init_struct(foveate_top_keys_problem*, std::size_t, const foveate_top_keys_problem&);
+
+template <class Struct>
+Struct read_struct(const Struct* problem) {
+  require_pointer(problem, "problem");
+  check_readable("problem", *problem, sizeof(Struct));
+  return *problem;
+}
+template foveate_sparse_problem read_struct(const foveate_sparse_problem*);
+template foveate_top_keys_problem read_struct(const foveate_top_keys_problem*);
 
 void init_tensor(foveate_tensor* tensor, std::size_t struct_size, void* data, foveate_dtype dtype,
                  std::int32_t rank, const std::int64_t* shape) {
@@ -213,8 +250,15 @@ Description describe(const foveate_problem* problem, Buffers& buffers) {
   description.mask_summarized = problem->mask_summary != nullptr ? 1 : 0;
   description.softcap_bits = std::bit_cast<std::uint64_t>(problem->softcap);
   description.dropout_bits = std::bit_cast<std::uint64_t>(problem->dropout);
+  description.max_seqlen_q = rounded_hint(*problem);
+  buffers.step_schedule = problem->step_schedule;
+  buffers.step_schedule_size = problem->step_schedule_size;
   buffers.mask_summary = problem->mask_summary;
   buffers.dropout_state = reinterpret_cast<const i64*>(problem->dropout_state);
+  buffers.flex = problem->flex;
+  if (problem->flex != nullptr) {
+    description.flex = describe(*problem->flex, problem->deterministic != 0);
+  }
 #pragma GCC unroll 64  // an absent operand then costs one test
   for (const OperandSpec& spec : kOperandSpecs) {
     const foveate_tensor* tensor = problem->*spec.field;
@@ -241,10 +285,12 @@ std::string first_difference(const Description& given, const Description& planne
   for_each_option(compare);
   if (given.scale_bits != planned.scale_bits) note("scale", given.scale(), planned.scale());
   compare("mask_summary != NULL", &Description::mask_summarized);
+  compare("max_seqlen_q, rounded,", &Description::max_seqlen_q);
   if (given.softcap_bits != planned.softcap_bits)
     note("softcap", given.softcap(), planned.softcap());
   if (given.dropout_bits != planned.dropout_bits)
     note("dropout", given.dropout(), planned.dropout());
+  if (given.flex != planned.flex) note("flex", text_of(given.flex), text_of(planned.flex));
   for (const OperandSpec& spec : kOperandSpecs) {
     const std::string now = tensor_text(given, spec.operand);
     const std::string before = tensor_text(planned, spec.operand);

@@ -35,6 +35,8 @@ struct Options {
   std::int64_t window_right = 0;
   std::int64_t chunk = 0;
   std::int64_t keep = 0;
+  std::int64_t key_stride = 0;
+  std::int64_t key_offset = 0;
   std::int32_t causal = 0;
   std::int32_t deterministic = 0;
   foveate_backend backend = 0;
@@ -44,8 +46,11 @@ struct Options {
   std::int32_t rotary_interleaved = 0;
   std::int32_t mask_summarized = 0;
   std::int64_t cache_starts_unaligned = 0;
+  std::int32_t max_seqlen_q = 0;  // rounded, so that few plans serve all hints
+  std::int32_t scheduled = 0;
   std::uint64_t softcap_bits = 0;
   std::uint64_t dropout_bits = 0;
+  FlexShape flex;
   OperandSet present;
 
   double scale() const { return std::bit_cast<double>(scale_bits); }
@@ -78,14 +83,22 @@ class Description : public Options {
 
 void init_problem(foveate_problem* problem, std::size_t struct_size);
 void init_problem(foveate_merge_problem* problem, std::size_t struct_size);
+void init_flex(foveate_flex* flex, std::size_t struct_size);
 void init_tensor(foveate_tensor* tensor, std::size_t struct_size, void* data, foveate_dtype dtype,
                  std::int32_t rank, const std::int64_t* shape);
 
 // These check only that the structs can be read. The problem's pointers are left in `buffers`.
 Description describe(const foveate_problem* problem, Buffers& buffers);
 TensorDescription describe(const char* name, const foveate_tensor& tensor);
+void check_struct(const foveate_flex& flex);
 // With the defaults for fields that an earlier release's struct lacks.
 foveate_merge_problem completed(const foveate_merge_problem* problem);
+
+// For the structs of foveate/sparse.h, which have yet to grow.
+template <class Struct>
+void init_struct(Struct* problem, std::size_t struct_size, const Struct& defaults);
+template <class Struct>
+Struct read_struct(const Struct* problem);
 
 // Names the first field in which two unequal descriptions differ, with both values.
 std::string first_difference(const Description& given, const Description& planned);

@@ -30,6 +30,11 @@ enum class Feature : std::uint8_t {
   kDynamicMask,
   kFp8Inputs,
   kTailMask,
+  kQRope,
+  kKeyShards,
+  kMaxScores,
+  kTangent,
+  kFlex,
 };
 
 // A back end names its last feature, so that none is given a new one unasked.
@@ -60,6 +65,11 @@ inline std::string missing_features(const Problem& problem, Features offered) {
   need(Feature::kDynamicMask, "key_scores", problem.has(Operand::kKeyScores));
   need(Feature::kFp8Inputs, "FP8 inputs", problem.fp8_inputs());
   need(Feature::kTailMask, "tail_mask", problem.has(Operand::kTailMask));
+  need(Feature::kQRope, "q_rope", problem.has(Operand::kQRope));
+  need(Feature::kKeyShards, "total_seqlens", problem.has(Operand::kTotalSeqlens));
+  need(Feature::kMaxScores, "max_scores", problem.has(Operand::kMaxScores));
+  need(Feature::kTangent, "the tangent pass", problem.direction == FOVEATE_TANGENT);
+  need(Feature::kFlex, "flex", problem.flex.graph != nullptr);
   return joined(names);
 }
 

@@ -84,6 +84,17 @@ void check_positions(const Problem& problem, const rules::Rotary& rotary,
        rotary.positions, " rows of rotary_cos");
 }
 
+void check_total(const Problem& problem, const Buffers& buffers, const rules::Sequence& sequence) {
+  const rules::Indices totals{static_cast<const int*>(buffers.data[Operand::kTotalSeqlens]),
+                              problem.layouts[Operand::kTotalSeqlens].row};
+  const int keys = sequence.k.length;
+  const int total = totals[sequence.index];
+  if (sequence.q.length == 0 || problem.shard.lies_within(keys, total)) return;
+  fail(FOVEATE_INVALID_INDEX_DATA, "total_seqlens[", sequence.index, "] is ", total,
+       ", but the last of the sequence's ", keys, " keys in this cache stands at position ",
+       problem.shard.position(keys - 1), ", so it must be more");
+}
+
 void check_axes(const rules::Batch& batch) {
   check_offsets(batch.q, batch.sequences, Operand::kCuSeqlensQ, "q");
   check_offsets(batch.k, batch.sequences, Operand::kCuSeqlensK, "k");
@@ -109,6 +120,7 @@ void check_index_data(const Problem& problem, const Buffers& buffers) {
     if (limited) check_room(problem, sequence);
     check_pages(sequence, pages, rules::live_pages(sequence, pages, problem.band, appended));
     check_positions(problem, rotary, sequence, appended);
+    if (problem.causal_shard) check_total(problem, buffers, sequence);
   }
 }
 

@@ -22,6 +22,8 @@ enum class Dimension : std::uint8_t {
   kHeads,
   kKvHeads,
   kHeadDim,
+  kQueryDim,  // kHeadDim, unless q_rope has the last of those columns
+  kRopeDim,
   kValueDim,
   kSequences,     // the batch size, as the length of an index vector
   kOffsets,       // one more than that
@@ -57,7 +59,7 @@ enum class Typing : std::uint8_t {
   kLikeQ = 64,  // past every dtype
   kLikeQOrFloat32,
   kResult,      // like q, but bfloat16 if that is FP8
-  kLikeQOrFp8,  // FP8 only in a cache
+  kLikeQOrFp8,  // or, in a cache, FP8 beside a q that isn't
   kLikeK,
   kLikeCos,
   kLikeBias,
@@ -76,7 +78,12 @@ struct OperandSpec {
   Use backward;
 
   constexpr Use use(foveate_direction direction) const {
-    return direction == FOVEATE_FORWARD ? forward : backward;
+    if (direction != FOVEATE_TANGENT) return direction == FOVEATE_FORWARD ? forward : backward;
+    // The tangent pass has backward's derivatives, and they go the other way.
+    if (operand == Operand::kDout) return Use::kWrites;
+    if (operand == Operand::kDlse) return Use::kWritesIfGiven;
+    if (backward == Use::kWrites) return Use::kReads;
+    return backward == Use::kWritesIfGiven ? Use::kReadsIfGiven : backward;
   }
   constexpr bool written(foveate_direction direction, OperandSet present) const {
     if (operand == Operand::kK || operand == Operand::kV) return present.has(Operand::kKNew);
@@ -91,7 +98,8 @@ inline constexpr std::array<OperandSpec, kOperands> kOperandSpecs = [] {
   using enum Typing;
   using enum Use;
   using P = foveate_problem;
-  constexpr Axes queries{kBatchQ, kRowsQ, kHeads, kHeadDim};
+  constexpr Axes queries{kBatchQ, kRowsQ, kHeads, kQueryDim};
+  constexpr Axes last_columns{kBatchQ, kRowsQ, kHeads, kRopeDim};
   constexpr Axes keys{kBatchK, kRowsK, kKvHeads, kHeadDim};
   constexpr Axes values{kBatchK, kRowsK, kKvHeads, kValueDim};
   constexpr Axes new_keys{kBatchNew, kRowsNew, kKvHeads, kHeadDim};
@@ -135,8 +143,8 @@ inline constexpr std::array<OperandSpec, kOperands> kOperandSpecs = [] {
       {kQScale, "q_scale", &P::q_scale, kFloat32, scales, kReadsIfGiven, kUnused},
       {kKScale, "k_scale", &P::k_scale, kFloat32, scales, kReadsIfGiven, kUnused},
       {kVScale, "v_scale", &P::v_scale, kFloat32, scales, kReadsIfGiven, kUnused},
-      {kKNew, "k_new", &P::k_new, kLikeQ, new_keys, kReadsIfGiven, kUnused},
-      {kVNew, "v_new", &P::v_new, kLikeQ, new_values, kReadsIfGiven, kUnused},
+      {kKNew, "k_new", &P::k_new, kResult, new_keys, kReadsIfGiven, kUnused},
+      {kVNew, "v_new", &P::v_new, kResult, new_values, kReadsIfGiven, kUnused},
       {kCuSeqlensNew, "cu_seqlens_new", &P::cu_seqlens_new, kInt32, offsets, kReadsIfGiven,
        kUnused},
       {kRotaryCos, "rotary_cos", &P::rotary_cos, kLikeQOrFloat32, angles, kReadsIfGiven, kUnused},
@@ -160,6 +168,9 @@ inline constexpr std::array<OperandSpec, kOperands> kOperandSpecs = [] {
       {kSoftmaxState, "softmax_state", &P::softmax_state, kFloat32, states, kWritesIfGiven,
        kReadsIfGiven},
       {kTailMask, "tail_mask", &P::tail_mask, kBool, tail, kReadsIfGiven, kUnused},
+      {kQRope, "q_rope", &P::q_rope, kLikeQ, last_columns, kReadsIfGiven, kUnused},
+      {kTotalSeqlens, "total_seqlens", &P::total_seqlens, kInt32, lengths, kReadsIfGiven, kUnused},
+      {kMaxScores, "max_scores", &P::max_scores, kFloat32, statistics, kWritesIfGiven, kUnused},
   }};
 }();
 

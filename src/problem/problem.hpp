@@ -11,6 +11,7 @@
 #include "rules/append.hpp"
 #include "rules/batch.hpp"
 #include "rules/broadcast_view.hpp"
+#include "rules/key_shard.hpp"
 #include "rules/mask_summary.hpp"
 #include "rules/pages.hpp"
 #include "rules/score_rule.hpp"
@@ -21,6 +22,9 @@ namespace foveate {
 
 namespace rules {
 struct KeyIntervals;
+}
+namespace graph {
+struct Graph;
 }
 
 enum class Operand : std::uint8_t {
@@ -64,11 +68,20 @@ enum class Operand : std::uint8_t {
   kOutResidual,
   kSoftmaxState,
   kTailMask,
+  kQRope,
+  kTotalSeqlens,
+  kMaxScores,
 };
-constexpr std::size_t kOperands = 40;
+constexpr std::size_t kOperands = 43;
+
+constexpr const char* pass_name(foveate_direction direction) {
+  if (direction == FOVEATE_TANGENT) return "tangent";
+  return direction == FOVEATE_FORWARD ? "forward" : "backward";
+}
 
 // The operands that are indexed by the query's and the key's positions within their sequence.
-inline constexpr std::array kScoreOperands{Operand::kMask, Operand::kBias, Operand::kWeights,
+inline constexpr std::array kScoreOperands{Operand::kMask,    Operand::kBias,
+                                           Operand::kDbias,   Operand::kWeights,
                                            Operand::kKeyMask, Operand::kTailMask};
 
 // The operand's name in the C API.
@@ -152,6 +165,19 @@ struct BoundRule {
   rules::Capture capture;
 };
 
+// What a plan knows of a foveate_flex. It has no padding, as it is part of a plan's key.
+struct FlexShape {
+  const graph::Graph* graph = nullptr;  // null: none is given
+  int batch = 0;                        // of the lists of blocks; 0 without them, as are the next
+  int heads = 0;
+  int block_q = 0;
+  int block_k = 0;
+  i64 exact_sums = 0;  // the elements of the gradients, if their bits must repeat
+
+  bool has_lists() const { return block_q != 0; }
+  bool operator==(const FlexShape&) const = default;
+};
+
 struct Problem {
   foveate_direction direction = FOVEATE_FORWARD;
   foveate_device_type device_type = FOVEATE_DEVICE_CPU;
@@ -165,7 +191,7 @@ struct Problem {
   int rows_k = 0;
   int heads = 0;  // a multiple of kv_heads; both are at least 1
   int kv_heads = 0;
-  int head_dim = 0;  // at least 1
+  int head_dim = 0;  // at least 1; q has its first columns, and any kQRope the rest
   int value_dim = 0;
   PerOperand<Layout> layouts;
 
@@ -174,6 +200,7 @@ struct Problem {
   // One from outside the library, which only C++ can give. With a dynamic mask, its sites are those
   // of the packed keys.
   BoundRule given_rule;
+  FlexShape flex{};
   bool deterministic = false;
   u32 dropped_steps = 0;  // rules::Dropout's
   bool mask_summarized = false;
@@ -192,6 +219,13 @@ struct Problem {
   int rotary_dim = 0;  // the columns that rotate
   bool rotary_interleaved = false;
   bool cache_starts_unaligned = false;  // on a GPU, k or v starts off a 16-byte line
+  // With a cache and packed q, a hint that may be wrong; 0: unknown. Above 128 it is rounded up to
+  // a power of two.
+  int max_seqlen_q = 0;
+  bool scheduled = false;  // runs read Buffers::step_schedule; requires cached()
+  // Causality by the positions of a shard's keys, with kTotalSeqlens. The band then hides nothing.
+  bool causal_shard = false;
+  rules::KeyShard shard{};
 
   foveate_backend backend = FOVEATE_BACKEND_AUTO;
   foveate_schedule schedule = FOVEATE_SCHEDULE_AUTO;
@@ -210,8 +244,9 @@ struct Problem {
     const int parts = packed ? greater(sequences, 1) : 1;
     return {band, rows_q / parts, rows_k / parts};
   }
-  // Whether q, k and v are all FP8. There is then no cache.
+  // Whether q is FP8. Then so are k and v, which may be a cache.
   bool fp8_inputs() const { return is_fp8(layouts[Operand::kQ].dtype); }
+  // Whether k and v are FP8, and q isn't.
   bool fp8_cache() const { return is_fp8(layouts[Operand::kK].dtype) && !fp8_inputs(); }
   bool fnuz() const { return layouts[Operand::kK].dtype == FOVEATE_FLOAT8_E4M3_FNUZ; }
 };
@@ -224,6 +259,9 @@ struct Buffers {
   void* workspace = nullptr;
   void* stream = nullptr;
   const rules::KeyIntervals* key_intervals = nullptr;
+  void* step_schedule = nullptr;
+  std::size_t step_schedule_size = 0;  // at least the plan's step_schedule_bytes()
+  const foveate_flex* flex = nullptr;
 };
 
 // The batch, reading its index vectors wherever `buffers` has them.

@@ -45,6 +45,7 @@ DimensionSpec spec_of(OperandSet present, Dimension dimension) {
   const bool packed_new = present.has(Operand::kCuSeqlensNew);
   const bool cached = present.has(Operand::kCacheSeqlens);
   const bool paged = present.has(Operand::kPageTable);
+  const bool rope = present.has(Operand::kQRope);
   // clang-format off
   switch (dimension) {
     case kRowsQ:         return {packed_q ? "tokens_q" : "len_q", kAtRow, kRowsQ};
@@ -52,6 +53,8 @@ DimensionSpec spec_of(OperandSet present, Dimension dimension) {
     case kHeads:         return {"heads", kAtHead, kHeads, kSame, 1};
     case kKvHeads:       return {"kv_heads", kAtHead, kKvHeads, kSame, 1};
     case kHeadDim:       return {"dim", kAtDim, kHeadDim, kSame, 1};
+    case kQueryDim:      return {"dim", kAtDim, rope ? kQueryDim : kHeadDim, kSame, 1};
+    case kRopeDim:       return {"dim_rope", kAtDim, kRopeDim, kSame, 1};
     case kValueDim:      return {"dim_v", kAtDim, kValueDim, kSame, 1};
     case kSequences:     return {"batch", kAtRow, kSequences};
     case kOffsets:       return {"batch + 1", kAtRow, kSequences, kOneMore, 1};

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "problem/error.hpp"
+#include "problem/flex.hpp"
 #include "problem/shapes.hpp"
 #include "rules/dropout.hpp"
 
@@ -25,7 +26,8 @@ void check_range(const char* name, std::int64_t value, std::int64_t low, std::in
 
 void check_options(const Description& given) {
   using Float = std::numeric_limits<float>;
-  check_direction(given.direction);
+  check_range("direction", given.direction, FOVEATE_FORWARD, FOVEATE_TANGENT,
+              "FOVEATE_FORWARD, FOVEATE_BACKWARD or FOVEATE_TANGENT");
   check_device(given.device_type, given.device_index, given.threads);
   check_range("schedule", given.schedule, FOVEATE_SCHEDULE_AUTO,
               FOVEATE_SCHEDULE_DYNAMIC_PERSISTENT, "a FOVEATE_SCHEDULE_* value");
@@ -54,10 +56,14 @@ void check_options(const Description& given) {
     fail(FOVEATE_INVALID_ARGUMENT, "dropout is ", given.dropout(),
          ", but it must be 0 with cache_seqlens");
   }
+  if (!given.has(Operand::kCacheSeqlens)) {
+    check_range("scheduled", given.scheduled, 0, 0, "0 without cache_seqlens");
+  }
   check_range("splits", given.splits, 0, kNoLimit, "positive, or 0 for automatic");
-  if (given.direction == FOVEATE_BACKWARD) {
-    check_range("splits", given.splits, 0, 0, "0 in the backward pass");
-    check_range("batch_invariant", given.batch_invariant, 0, 0, "0 in the backward pass");
+  if (given.direction != FOVEATE_FORWARD) {
+    const std::string none = concat("0 in the ", pass_name(given.direction), " pass");
+    check_range("splits", given.splits, 0, 0, none.c_str());
+    check_range("batch_invariant", given.batch_invariant, 0, 0, none.c_str());
   }
 }
 
@@ -77,26 +83,27 @@ void check_presence(const Description& given) {
   }
 }
 
-bool is_fp8(const Description& given, Operand operand) {
-  return given.has(operand) && foveate::is_fp8(given.tensor(operand).dtype);
+bool in_fp8(const Description& given, Operand operand) {
+  return given.has(operand) && is_fp8(given.tensor(operand).dtype);
 }
 
 void check_fp8_inputs(const Description& given) {
   using enum Operand;
-  if (!is_fp8(given, kQ)) return;
+  if (!in_fp8(given, kQ)) return;
   const auto refuse = [&](const char* name, bool used) {
     if (!used) return;
     fail(FOVEATE_UNSUPPORTED, "q has dtype ", dtype_text(given.tensor(kQ).dtype),
          ", but FP8 inputs can't be used with ", name);
   };
   refuse("the backward pass", given.direction == FOVEATE_BACKWARD);
-  refuse("a KV cache", given.has(kCacheSeqlens));
+  refuse("the tangent pass", given.direction == FOVEATE_TANGENT);
+  // A rotated q would have to be rounded to FP8 a second time.
   for (const Operand operand :
-       {kPageTable, kKeyScores, kMask, kBias, kWeights, kOutResidual, kSoftmaxState}) {
+       {kRotaryCos, kKeyScores, kMask, kBias, kWeights, kOutResidual, kSoftmaxState}) {
     refuse(name_of(operand), given.has(operand));
   }
   refuse("dropout", given.dropout() != 0);
-  refuse("splits above 1", given.splits > 1);
+  refuse("splits above 1, except on a KV cache", given.splits > 1 && !given.has(kCacheSeqlens));
 }
 
 void check_combinations(const Description& given) {
@@ -108,6 +115,8 @@ void check_combinations(const Description& given) {
       {kPageTable, kCacheSeqlens},
       {kKNew, kCacheSeqlens},
       {kTailMask, kCacheSeqlens},
+      {kQRope, kCacheSeqlens},
+      {kTotalSeqlens, kCacheSeqlens},
       {kVNew, kKNew},
       {kVNew, kV},
       {kCuSeqlensNew, kKNew},
@@ -128,7 +137,8 @@ void check_combinations(const Description& given) {
            " needs it");
     }
   }
-  for (const Operand operand : {kCuSeqlensK, kSeqlensK, kWeights, kOutResidual, kSoftmaxState}) {
+  for (const Operand operand :
+       {kCuSeqlensK, kSeqlensK, kWeights, kOutResidual, kSoftmaxState, kMaxScores}) {
     if (given.has(operand) && given.has(kCacheSeqlens)) {
       fail(FOVEATE_INVALID_ARGUMENT, name_of(operand),
            " is given, but it can't be used with cache_seqlens");
@@ -136,13 +146,17 @@ void check_combinations(const Description& given) {
   }
   for (const Operand operand : {kQScale, kKScale, kVScale}) {
     const Operand scaled = operand == kQScale ? kQ : kK;
-    if (!given.has(operand) || is_fp8(given, scaled)) continue;
+    if (!given.has(operand) || in_fp8(given, scaled)) continue;
     fail(FOVEATE_INVALID_ARGUMENT, name_of(operand), " is given, but it needs ",
          scaled == kK && given.has(kCacheSeqlens) ? "an FP8 cache" : "FP8 inputs", ", and ",
          name_of(scaled), " has dtype ", dtype_text(given.tensor(scaled).dtype));
   }
   if (given.has(kKNew) && given.has(kV) && !given.has(kVNew)) {
     fail(FOVEATE_INVALID_ARGUMENT, "v_new is missing, but k_new needs it when v is given");
+  }
+  if (given.has(kQRope) && given.has(kRotaryCos)) {
+    fail(FOVEATE_INVALID_ARGUMENT,
+         "rotary_cos is given, but it rotates the first columns, and can't be used with q_rope");
   }
   if (given.mask_summarized != 0 && !given.has(kMask)) {
     fail(FOVEATE_INVALID_ARGUMENT, "mask is missing, but mask_summary needs it");
@@ -157,14 +171,36 @@ void check_dynamic_mask(const Description& given) {
     if (!used) return;
     fail(FOVEATE_INVALID_ARGUMENT, name, " is given, but it can't be used with key_scores");
   };
-  for (const Operand operand : {kCacheSeqlens, kAlibiSlopes, kBias, kMask, kSinks, kWeights}) {
+  for (const Operand operand :
+       {kCacheSeqlens, kAlibiSlopes, kBias, kMask, kSinks, kWeights, kMaxScores}) {
     refuse(name_of(operand), given.has(operand));
   }
   refuse("a window", given.window_left != -1 || given.window_right != -1);
   refuse("chunk", given.chunk != 0);
   refuse("dropout", given.dropout() != 0);
+  refuse("FOVEATE_TANGENT", given.direction == FOVEATE_TANGENT);
   refuse("splits", given.splits != 0);
   refuse("batch_invariant", given.batch_invariant != 0);
+}
+
+void check_shard(const Description& given) {
+  using enum Operand;
+  check_range("key_stride", given.key_stride, 0, kMaxRows, "from 1 to 10^9");
+  check_range("key_offset", given.key_offset, 0, kMaxRows, "from 0 to 10^9");
+  if (!given.has(kTotalSeqlens)) {
+    check_range("key_stride", given.key_stride, 0, 1, "1 without total_seqlens");
+    return check_range("key_offset", given.key_offset, 0, 0, "0 without total_seqlens");
+  }
+  const auto refuse = [](const char* name, bool used) {
+    if (!used) return;
+    fail(FOVEATE_INVALID_ARGUMENT, name, " is given, but it can't be used with total_seqlens");
+  };
+  // Each of these counts positions by the cache's own slots.
+  for (const Operand operand : {kKNew, kAlibiSlopes, kBias, kMask, kTailMask}) {
+    refuse(name_of(operand), given.has(operand));
+  }
+  refuse("a window", given.window_left != -1 || given.window_right != -1);
+  refuse("chunk", given.chunk != 0);
 }
 
 void check_typing(const Description& given, const OperandSpec& spec) {
@@ -179,11 +215,12 @@ void check_typing(const Description& given, const OperandSpec& spec) {
       if (dtype == FOVEATE_FLOAT32) return;
       return match(Operand::kQ, ", or float32");
     case Typing::kResult:
-      if (!is_fp8(given, Operand::kQ)) return match(Operand::kQ);
+      if (!in_fp8(given, Operand::kQ)) return match(Operand::kQ);
       return check_dtype(spec.name, dtype, FOVEATE_BFLOAT16, nullptr, " with FP8 inputs");
     case Typing::kLikeQOrFp8:
-      if (!given.has(Operand::kCacheSeqlens)) return match(Operand::kQ);
-      if (foveate::is_fp8(dtype)) return;
+      if (!given.has(Operand::kCacheSeqlens) || in_fp8(given, Operand::kQ))
+        return match(Operand::kQ);
+      if (is_fp8(dtype)) return;
       return match(Operand::kQ, ", or float8_e4m3");
     case Typing::kLikeK:
       return match(Operand::kK);
@@ -197,7 +234,7 @@ void check_typing(const Description& given, const OperandSpec& spec) {
 }
 
 void read_tensors(const Description& given, Problem& problem) {
-  problem.dtype = is_fp8(given, Operand::kQ) ? FOVEATE_BFLOAT16 : given.tensor(Operand::kQ).dtype;
+  problem.dtype = in_fp8(given, Operand::kQ) ? FOVEATE_BFLOAT16 : given.tensor(Operand::kQ).dtype;
   check_floating("q", problem.dtype);
   problem.packed = given.has(Operand::kCuSeqlensQ);
   ShapeMatcher shapes(given.present);
@@ -227,6 +264,12 @@ void check_sizes(const Description& given, const Problem& problem) {
     fail(FOVEATE_INVALID_ARGUMENT, "q has ", problem.heads,
          " heads, but that must be a multiple of the ", problem.kv_heads, " heads of k and v");
   }
+  const int first = problem.layouts[Operand::kQ].sizes[3];
+  const int last = problem.layouts[Operand::kQRope].sizes[3];
+  if (given.has(Operand::kQRope) && first + last != problem.head_dim) {
+    fail(FOVEATE_INVALID_ARGUMENT, "q and q_rope have ", first, " and ", last,
+         " columns, but together they must have the ", problem.head_dim, " of k");
+  }
   if (!given.has(Operand::kV) && problem.value_dim > problem.head_dim) {
     fail(FOVEATE_INVALID_ARGUMENT, "out has dim_v ", problem.value_dim,
          ", but without v it must be at most the ", problem.head_dim, " columns of k");
@@ -235,7 +278,7 @@ void check_sizes(const Description& given, const Problem& problem) {
     fail(FOVEATE_INVALID_ARGUMENT, "rotary_cos has ", problem.rotary_dim / 2,
          " columns, but it must have at most half of the ", problem.head_dim, " of q");
   }
-  if (given.has(Operand::kDbias) &&
+  if (given.has(Operand::kDbias) && given.direction == FOVEATE_BACKWARD &&
       given.tensor(Operand::kDbias).shape != given.tensor(Operand::kBias).shape) {
     fail(FOVEATE_INVALID_ARGUMENT, "dbias has shape ", shape_text(given.tensor(Operand::kDbias)),
          ", but it must be ", shape_text(given.tensor(Operand::kBias)), " to match bias");
@@ -259,7 +302,11 @@ void read_options(const Description& given, Problem& problem) {
   problem.device_index = given.device_index;
   problem.threads = given.threads;
   problem.band.left = window_bound(given.window_left);
-  problem.band.right = given.causal != 0 ? 0 : window_bound(given.window_right);
+  problem.causal_shard = given.causal != 0 && given.has(Operand::kTotalSeqlens);
+  problem.shard = {greater(static_cast<int>(given.key_stride), 1),
+                   static_cast<int>(given.key_offset)};
+  problem.band.right =
+      given.causal != 0 && !problem.causal_shard ? 0 : window_bound(given.window_right);
   problem.band.chunk = static_cast<int>(std::min<std::int64_t>(given.chunk, kMaxRows));
   problem.scores.scale = static_cast<float>(
       std::isnan(given.scale()) ? 1.0 / std::sqrt(problem.head_dim) : given.scale());
@@ -274,6 +321,8 @@ void read_options(const Description& given, Problem& problem) {
   problem.batch_invariant = given.batch_invariant != 0;
   problem.rotary_interleaved = given.rotary_interleaved != 0;
   problem.cache_starts_unaligned = given.cache_starts_unaligned != 0;
+  problem.max_seqlen_q = given.max_seqlen_q;
+  problem.scheduled = given.scheduled != 0;
   problem.backend = given.backend;
   problem.schedule = given.schedule;
 }
@@ -301,7 +350,7 @@ void check_device(foveate_device_type type, int index, int threads) {
 }
 
 void check_use(const char* name, bool given, Use use, foveate_direction direction) {
-  const char* pass = direction == FOVEATE_FORWARD ? "forward" : "backward";
+  const char* pass = pass_name(direction);
   if (!given && (use == Use::kReads || use == Use::kWrites)) {
     fail(FOVEATE_INVALID_ARGUMENT, name, " is missing, but the ", pass, " pass needs it");
   }
@@ -329,10 +378,13 @@ Problem validate(const Description& description) {
   check_presence(description);
   check_combinations(description);
   check_dynamic_mask(description);
+  check_shard(description);
   Problem problem;
   read_tensors(description, problem);
   check_sizes(description, problem);
   read_options(description, problem);
+  check_flex(description, problem);
+  problem.flex = description.flex;
   return problem;
 }
 

@@ -23,6 +23,9 @@ struct Extent {
 };
 
 struct Sequence {
+  // In place of `batch`: its queries are those of a list, and they see all of its keys.
+  static constexpr int kListed = -1;
+
   int batch;  // the index on q's batch axis; 0 when packed
   Extent q;
   Extent k;
@@ -30,6 +33,7 @@ struct Sequence {
   int kv_batch;  // the index on k's batch axis, or the row of the page table
   int index;     // its number in the batch, for whatever is given by sequence
 
+  FOVEATE_SHARED constexpr bool is_listed() const { return batch == kListed; }
   FOVEATE_SHARED constexpr Extent extent(Side side) const { return side == Side::kQuery ? q : k; }
   FOVEATE_SHARED constexpr int batch_of(Side side) const {
     return side == Side::kQuery ? batch : kv_batch;

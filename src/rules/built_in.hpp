@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/element.hpp"
+#include "rules/key_shard.hpp"
 #include "rules/score_rule.hpp"
 #include "rules/scores.hpp"
 
@@ -30,8 +31,36 @@ struct Alibi : ScoreRule {
   }
 };
 
+// Causality over a KeyShard, in place of the band's. A row's number is the least distance that it
+// sees. A sequence with a key past its total length gets NaN, as it might hide more than the tail.
+struct CausalShard : ScoreRule {
+  static constexpr RuleTraits kTraits{.tail = true};
+  static constexpr float kFaulty = 0x1p40F;  // beyond any distance
+
+  // The shard travels in two strides that a vector of lengths doesn't use.
+  FOVEATE_SHARED static constexpr Capture capture(void* totals, i64 step, KeyShard shard) {
+    return {{totals, step, 0, shard.offset, shard.stride}};
+  }
+
+  FOVEATE_SHARED static RowValues<float> enter(const Capture& capture, const RowIndex& row) {
+    const BroadcastView& totals = capture.tensor;
+    const KeyShard shard{static_cast<int>(totals.key_stride),
+                         static_cast<int>(totals.query_stride)};
+    const int total = *totals.at<int>(row.sequence, 0);
+    if (!shard.lies_within(row.len_k, total)) return {kFaulty};
+    const int later = row.len_q - 1 - row.position;
+    return {static_cast<float>(shard.keys_after(later, row.len_k, total) - later)};
+  }
+
+  template <class Math, class Value>
+  FOVEATE_SHARED static Dual<Value> apply(Value score, const Site<Value>& at) {
+    const Value hidden = (at.values.number - kFaulty) * Math::infinity();  // -inf, or NaN
+    return {at.distance < at.values.number ? hidden : score, Value{}};
+  }
+};
+
 // The rules that the CPU applies to whole vectors. Any other takes a call for each score.
-using VectorizedRules = Chain<Softcap, Alibi>;
+using VectorizedRules = Chain<Softcap, Alibi, CausalShard>;
 
 // For a tensor with a T for each score, which a GPU reads in place.
 template <class T>

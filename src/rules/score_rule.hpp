@@ -20,7 +20,12 @@ struct RuleTraits {
   // It changes only the last len_q keys, so a kernel may leave it out before them. Such a rule is
   // neither scaled nor has a derivative.
   bool tail = false;
+  // Though guarded, it is safe outside the band, and so needs no branch for each score.
+  bool anywhere = false;
+  bool learns = false;  // backward adds to the gradients of tensors that it reads
 };
+
+struct GraphArguments;
 
 // What a rule is given at run time.
 struct Capture {
@@ -35,6 +40,8 @@ struct RowIndex {
   int head;      // of the queries
   Side side;
   int position;
+  int len_q = 0;  // the sequence's two lengths, which only enter() is told
+  int len_k = 0;
 };
 
 // What a rule finds once for a row.
@@ -52,6 +59,7 @@ struct Site {
   Value distance;  // Visibility::distance
   RowIndex row;
   int column;
+  const GraphArguments* graph = nullptr;  // in a kernel that has an expression graph
 
   FOVEATE_SHARED int query() const { return row.side == Side::kQuery ? row.position : column; }
   FOVEATE_SHARED int key() const { return row.side == Side::kQuery ? column : row.position; }
@@ -68,8 +76,8 @@ struct Dual {
 //   template <class Math, class Value>
 //   static Dual<Value> apply(Value score, const Site<Value>& at);
 //
-// `Value` is a float, or a vector of them. `Math` has the back end's tanh(), abs() and fma(), and
-// for floats infinity(). A mask is a rule that gives -infinity().
+// `Value` is a float, or a vector of them. `Math` has the back end's tanh(), abs(), fma() and
+// infinity(). A mask is a rule that gives -infinity().
 struct ScoreRule {
   static constexpr RuleTraits kTraits{};
 

@@ -2,6 +2,7 @@
 // starts at its diagonal.
 #pragma once
 
+#include "rules/block_map.hpp"
 #include "rules/key_intervals.hpp"
 #include "rules/mask_summary.hpp"
 #include "schedule/team.hpp"
@@ -90,6 +91,26 @@ struct MaskSource {
   }
 };
 
+// FlexAttention's lists of blocks, for a tile of kRows that meets these query heads. Each of its
+// tokens takes `pack` rows.
+template <int kRows>
+struct ListSource {
+  static constexpr bool kSkips = true;
+
+  const rules::BlockMap& map;
+  Range heads;
+  int pack;
+
+  FOVEATE_SHARED Seen look(const WorkItem& item, Side side, Range, Range columns) const {
+    const Range rows{item.row / pack,
+                     lesser(ceil_div(item.row + kRows, pack), item.sequence.extent(side).length)};
+    const bool by_query = side == Side::kQuery;
+    const u32 states = map.states(item.sequence.index, heads, by_query ? rows : columns,
+                                  by_query ? columns : rows);
+    return {map.shows_some(states), map.hides_some(states)};
+  }
+};
+
 // A dynamic mask, for a tile of queries.
 struct KeyIntervalSource {
   static constexpr bool kSkips = true;
@@ -101,6 +122,12 @@ struct KeyIntervalSource {
     seen.add(intervals.cover(item.sequence, item.head, rows, columns.begin));
     return seen;
   }
+};
+
+// The blocks of an item that its source doesn't empty.
+struct LiveBlocks {
+  int count;
+  int end;  // of their columns
 };
 
 // Gives an item's blocks without those that its source empties. `Warp` is a team of 32, all of
@@ -116,13 +143,23 @@ class BlockIterator {
       : left_(greater(ceil_div(item.columns.size(), kColumns), fewest)) {}
 
   template <class Source>
-  FOVEATE_SHARED static int count(const WorkItem& item, const Source& source) {
-    int live = 0;
+  FOVEATE_SHARED static LiveBlocks count(const WorkItem& item, const Source& source) {
+    LiveBlocks found{0, item.columns.begin};
     FOVEATE_SHORT_LOOP
     for (int left = ceil_div(item.columns.size(), kColumns); left > 0; left -= 32) {
-      live += Warp::count_bits(classify_blocks(item, source, left).live);
+      const u32 live = classify_blocks(item, source, left).live;
+      if (found.count == 0 && live != 0) {
+        found.end =
+            lesser(column_of(item, left - Warp::lowest_bit(live)) + kColumns, item.columns.end);
+      }
+      found.count += Warp::count_bits(live);
     }
-    return live;
+    return found;
+  }
+
+  // Of looking up the blocks of that many columns. Each waits for memory.
+  FOVEATE_SHARED static constexpr int rounds(int columns) {
+    return ceil_div(columns, 32 * kColumns);
   }
 
   // For a role that hasn't been told the count. If so, take() gives the block.

@@ -7,7 +7,8 @@
 
 namespace foveate::schedule {
 
-// The result's sizes; 1 on an axis that is summed over.
+// The result's sizes; 1 on an axis that is summed over. A `batch` between 1 and the number of
+// sequences cuts them into that many runs, each with a sum of its own.
 struct ResultShape {
   int batch;
   int heads;
@@ -39,10 +40,12 @@ class ScoreTileScheduler {
     const int plane = static_cast<int>(result_tile_ / across / down);
     const int members = tiling.heads / result_.heads;
     const int first_head = plane % result_.heads * members;
-    const int first_seq = plane / result_.heads;
+    const int entry = plane / result_.heads;
+    const int in_entry = ceil_div(batch.sequences, result_.batch);
+    const int first_seq = entry * in_entry;
 
     const bool spoiled = batch.packed() && schedule_.table->out_of_order > 0;
-    const int sequences = result_.batch == 1 ? batch.sequences : 1;
+    const int sequences = lesser(in_entry, batch.sequences - first_seq);
     for (; !spoiled && seq_ < sequences; ++seq_, tile_ = 0) {
       const rules::Sequence sequence = batch.at(first_seq + seq_);
       faulty_ |= sequence.faulty;
@@ -55,7 +58,7 @@ class ScoreTileScheduler {
         return item;
       }
     }
-    WorkItem closing{.sequence = batch.whole(first_seq),
+    WorkItem closing{.sequence = batch.whole(entry),
                      .head = first_head,
                      .row = row_tile * tiling.rows,
                      .columns = {column, column},

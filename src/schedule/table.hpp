@@ -10,7 +10,7 @@ struct Entry {
   rules::Sequence sequence;
   int splits;
   int first_unit;
-  int first_split_unit;  // counts only the units of sequences that are cut
+  int first_split_unit;  // counts only the units that make split results
 };
 
 struct Tally {
@@ -21,6 +21,10 @@ struct Tally {
   FOVEATE_SHARED constexpr Tally operator+(const Tally& other) const {
     return {entries + other.entries, units + other.units, split_units + other.split_units};
   }
+  template <class Map>
+  FOVEATE_SHARED constexpr Tally mapped(Map map) const {
+    return {map(entries), map(units), map(split_units)};
+  }
 };
 
 // Followed in memory by one Entry a sequence of the batch.
@@ -30,9 +34,16 @@ struct Table {
   int units;
   int split_units;
   int out_of_order;
+  // Where nothing else is cut, the last items may be, so that they fill the last wave.
+  int tail_items;
+  int tail_splits;
 
   FOVEATE_SHARED static constexpr u64 bytes(u64 entries) {
     return sizeof(Table) + sizeof(Entry) * entries;
+  }
+
+  FOVEATE_SHARED constexpr int split_results(int heads) const {
+    return split_units * heads + tail_items * tail_splits;
   }
 
   FOVEATE_SHARED Entry* entries() { return reinterpret_cast<Entry*>(this + 1); }
@@ -67,7 +78,7 @@ namespace detail {
 
 // What a team's threads know of the batch's sequences, which they take in turn. A batch no larger
 // than the team is read once; kSmall promises that it is one.
-template <class Team, bool kSmall>
+template <class Team, bool kSmall, class Batch = rules::Batch>
 class Sequences {
  public:
   struct Facts {
@@ -76,7 +87,7 @@ class Sequences {
     int blocks;
   };
 
-  FOVEATE_SHARED Sequences(const Tiling& tiling, const rules::Batch& batch, Team& team)
+  FOVEATE_SHARED Sequences(const Tiling& tiling, const Batch& batch, Team& team)
       : tiling_(tiling), batch_(batch), team_(team) {
     hold(team.rank());
   }
@@ -102,7 +113,7 @@ class Sequences {
   }
 
   const Tiling& tiling_;
-  const rules::Batch& batch_;
+  const Batch& batch_;
   Team& team_;
   int held_ = -1;
   Facts facts_{};
@@ -115,24 +126,63 @@ FOVEATE_SHARED u32 length_class(int blocks, int splits) {
 
 }  // namespace detail
 
-// Lists the sequences, those with the longest parts first. Every team makes the same list, and
-// `table` may be dirty. With kSmall, the batch is dense and has no more sequences than the team has
-// threads.
+template <class Team>
+FOVEATE_SHARED bool is_in_order(const rules::Batch& batch, Team& team) {
+  if (!batch.packed()) return true;
+  bool in_order = true;
+  FOVEATE_SHORT_LOOP
+  for (int seq = team.rank(); seq < batch.all_sequences(); seq += team.size())
+    in_order &= batch.in_order(seq);
+  return team.either(in_order ? 0 : 1) == 0;
+}
+
+// Lists the sequences, those with the longest parts first, but for any whose `splits_of` is 0.
+template <class Sequences, class Team, class SplitsOf, class OnListed = Ignore>
+FOVEATE_SHARED void list_sequences(Table& table, Sequences& sequences, Team& team,
+                                   SplitsOf splits_of, OnListed on_listed = {}) {
+  const auto class_of = [&](const auto& seq, bool real) {
+    return real && splits_of(seq) > 0 ? detail::length_class(seq.blocks, splits_of(seq)) : 0;
+  };
+  u32 classes = 0;
+  sequences.each([&](const auto& seq, bool real) { classes |= class_of(seq, real); });
+
+  Tally listed{};
+  FOVEATE_SHORT_LOOP
+  for (classes = team.either(classes); classes != 0; classes &= ~(1U << top_bit(classes))) {
+    sequences.each([&](const auto& seq, bool real) {
+      const int splits = splits_of(seq);
+      const bool now = class_of(seq, real) == 1U << top_bit(classes);
+      const int units = seq.tiles * splits;
+      const int split_units = splits > 1 || seq.sequence.is_listed() ? units : 0;
+      const Sums<Tally> sums = team.sums(now ? Tally{1, units, split_units} : Tally{});
+      const Tally before = listed + sums.before;
+      if (now) {
+        on_listed(table.entries()[before.entries] = {seq.sequence, splits, before.units,
+                                                     before.split_units});
+      }
+      listed = listed + sums.total;
+    });
+  }
+  if (team.rank() == 0) {
+    table.entry_count = listed.entries;
+    table.units = listed.units;
+    table.split_units = listed.split_units;
+    table.out_of_order = table.tail_items = 0;
+    table.tail_splits = 1;
+  }
+}
+
+// Every team makes the same list, and `table` may be dirty. With kSmall, the batch is dense and has
+// no more sequences than the team has threads.
 template <bool kSmall = false, class Team>
 FOVEATE_SHARED void fill_table(Table& table, const Tiling& tiling, const rules::Batch& batch,
                                const Splitting& splitting, Team& team) {
-  bool in_order = true;
-  if (!kSmall && batch.packed()) {
-    FOVEATE_SHORT_LOOP
-    for (int seq = team.rank(); seq < batch.all_sequences(); seq += team.size())
-      in_order &= batch.in_order(seq);
-    in_order = team.either(in_order ? 0 : 1) == 0;
-  }
-  if (!in_order) {
+  if (!kSmall && !is_in_order(batch, team)) {
     if (team.rank() == 0) {
       table.entry_count = table.out_of_order = 1;
       table.units = tiling.tiles(batch.spoiled());
-      table.split_units = 0;
+      table.split_units = table.tail_items = 0;
+      table.tail_splits = 1;
       table.entries()[0] = {batch.spoiled(), 1, 0, 0};
     }
     return;
@@ -145,31 +195,8 @@ FOVEATE_SHARED void fill_table(Table& table, const Tiling& tiling, const rules::
         [&](const auto& seq, bool real) { sum += real ? value_of(seq.tiles, seq.blocks) : 0; });
     return team.sums(sum).total;
   });
-  u32 classes = 0;
-  sequences.each([&](const auto& seq, bool real) {
-    classes |= real ? detail::length_class(seq.blocks, shares.splits(tiling, seq.blocks)) : 0;
-  });
-
-  Tally listed{};
-  FOVEATE_SHORT_LOOP
-  for (classes = team.either(classes); classes != 0; classes &= ~(1U << top_bit(classes))) {
-    sequences.each([&](const auto& seq, bool real) {
-      const int splits = shares.splits(tiling, seq.blocks);
-      const bool now = real && detail::length_class(seq.blocks, splits) == 1U << top_bit(classes);
-      const int units = seq.tiles * splits;
-      const Sums<Tally> sums = team.sums(now ? Tally{1, units, splits > 1 ? units : 0} : Tally{});
-      const Tally before = listed + sums.before;
-      if (now)
-        table.entries()[before.entries] = {seq.sequence, splits, before.units, before.split_units};
-      listed = listed + sums.total;
-    });
-  }
-  if (team.rank() == 0) {
-    table.entry_count = listed.entries;
-    table.units = listed.units;
-    table.split_units = listed.split_units;
-    table.out_of_order = 0;
-  }
+  list_sequences(table, sequences, team,
+                 [&](const auto& seq) { return shares.splits(tiling, seq.blocks); });
 }
 
 }  // namespace foveate::schedule

@@ -32,6 +32,20 @@ struct WorkItem {
     Task task;
   };
 
+  FOVEATE_SHARED constexpr bool is_part() const { return splits > 1 || sequence.is_listed(); }
+
+  // Of its own blocks, which are `block` columns wide.
+  FOVEATE_SHARED constexpr void become_part(int which, int of, int result, int block) {
+    const int each = ceil_div(blocks, of) * block;
+    const Range part =
+        columns.meet({columns.begin + which * each, columns.begin + (which + 1) * each});
+    columns = part.empty() ? Range{0, 0} : part;
+    blocks = greater(ceil_div(part.size(), block), 1);
+    split = which;
+    splits = of;
+    split_result = result;
+  }
+
   FOVEATE_SHARED constexpr rules::Visibility visibility(rules::Band band) const {
     return {band, sequence.q.length, sequence.k.length};
   }

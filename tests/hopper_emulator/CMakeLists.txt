@@ -9,6 +9,7 @@ add_library(hopper_emulator SHARED
   runtime/hip.cpp
   runtime/mma.cpp
   runtime/nvrtc.cpp
+  runtime/pairs.cpp
   runtime/wgmma.cpp)
 set_target_properties(hopper_emulator PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
 target_include_directories(hopper_emulator PRIVATE . ${PROJECT_SOURCE_DIR}/src

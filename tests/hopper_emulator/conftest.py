@@ -100,6 +100,14 @@ def gpu(backend):
 
 
 @pytest.fixture
+def planned(backend):
+    from foveate._call import _launch
+
+    with _launch.forced(poison=math.nan):
+        yield backend
+
+
+@pytest.fixture
 def checking(backend, monkeypatch):
     from foveate import _native
 

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.quick
 cuda = emulator.library
 
 SOURCE = """
-#include "kernels/ptx/copy.cuh"
+#include "kernels/ptx/pair.cuh"
 #include "kernels/ptx/wgmma.cuh"
 using namespace foveate;
 using namespace ptx;
@@ -27,7 +27,7 @@ inline void multiply(Shared& shared, float* d) {
   wgmma_commit();
 }
 
-extern "C" __global__ void kernel(const __grid_constant__ Params params) {
+extern "C" __global__ void CLUSTER kernel(const __grid_constant__ Params params) {
   Shared& shared = dynamic_shared<Shared>();
   const bool faulty = params.faulty;
   const u32 me = threadIdx.x;
@@ -92,6 +92,31 @@ FAULTS = {
     "no-wait": ("wgmma_begin(); multiply(shared, d); if (!faulty) wgmma_wait<0>();", "block ended"),
 }
 
+# The same in clusters of two.
+PAIR_FAULTS = {
+    "partner-not-started": (
+        "if (!faulty) sync_pair();"
+        "arrive_at_partner(shared.barrier); if (me >= 4) shared.barrier.arrive();"
+        "shared.barrier.wait(0);",
+        "may not have started",
+    ),
+    "partner-ended": (
+        "sync_pair(); arrive_at_partner(shared.barrier); if (me >= 4) shared.barrier.arrive();"
+        "if (!faulty) shared.barrier.wait(0);",
+        "partner that has ended|its partner could still use",
+    ),
+    "partner-missing": (
+        "if (!faulty || rank_in_pair() == 0) sync_pair();",
+        r"(?s)deadlock.*the cluster's threads",
+    ),
+    "word-read-early": (
+        "sync_pair(); if (me == 0) send_to_partner(shared.tile[0], blockIdx.x, shared.barrier);"
+        "shared.barrier.arrive_expecting(me == 0 ? 4 : 0);"
+        "if (!faulty) shared.barrier.wait(0); expect(shared.tile[0] == (blockIdx.x ^ 1));",
+        "a wrong value",
+    ),
+}
+
 
 class LaunchConfig(ctypes.Structure):
     _fields_ = (
@@ -136,16 +161,17 @@ def context():
     call(cuda.cuCtxPopCurrent_v2, byref(handle))
 
 
-@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize("name", FAULTS | PAIR_FAULTS)
 def test_a_fault_ends_the_launch(context, name):
-    body, complaint = FAULTS[name]
+    body, complaint = (FAULTS | PAIR_FAULTS)[name]
+    cluster = "__cluster_dims__(2, 1, 1)" if name in PAIR_FAULTS else ""
     library, kernel = c_void_p(), c_void_p()
-    image = compile_image(SOURCE.replace("BODY", body))
+    image = compile_image(SOURCE.replace("BODY", body).replace("CLUSTER", cluster))
     call(cuda.cuLibraryLoadData, byref(library), image, None, None, 0, None, None, 0)
     call(cuda.cuLibraryGetKernel, byref(kernel), library, b"kernel")
 
     def launch(faulty):
-        config = LaunchConfig((5, 1, 1), (128, 1, 1), 9 * 1024)
+        config = LaunchConfig((6, 1, 1), (128, 1, 1), 9 * 1024)
         params = ctypes.pointer(ctypes.c_bool(faulty))
         call(cuda.cuLaunchKernelEx, byref(config), kernel, byref(params), None)
 

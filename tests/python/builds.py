@@ -16,7 +16,7 @@ from foveate._cli import main
 FIXTURES = Path(__file__).resolve().parent.parent / "fixtures"
 RELEASED = FIXTURES / "built-by-0.1.0"
 UNSUPPORTED, UNAVAILABLE = 4, 6
-DTYPES = {torch.float32: 1, torch.float16: 2, torch.bfloat16: 3}
+DTYPES = {torch.float32: 1, torch.float16: 2, torch.bfloat16: 3, torch.int32: 4}
 # The dtype, head dim and causality of each forward variant of serving_bundle().
 SERVED = (("bf16", 256, False), ("bf16", 256, True), ("fp16", 192, True))
 
@@ -84,6 +84,22 @@ class Problem(ctypes.Structure):
     )
 
 
+class SparseProblem(ctypes.Structure):
+    """The first fields of either struct of sparse.h, and room for the rest."""
+
+    _fields_ = (
+        ("struct_size", ctypes.c_size_t),
+        *((name, ctypes.c_int32) for name in ("direction", "device_type", "index", "threads")),
+        ("tensors", ctypes.POINTER(Tensor) * 6),
+        ("rest", ctypes.c_char * 1024),
+    )
+
+
+def _described(x):
+    fields = (x.data_ptr(), DTYPES[x.dtype], x.dim(), (*x.shape,), x.stride())
+    return ctypes.pointer(Tensor(ctypes.sizeof(Tensor), *fields))
+
+
 class StatusError(Exception):
     def __init__(self, status, message):
         super().__init__(message)
@@ -109,25 +125,49 @@ class Library:
             raise StatusError(status, self.call("last_error", returns=ctypes.c_char_p).decode())
 
     def attention(self, q, k, v, causal=True, claim_gpu=False):
-        gpu, stream, _ = _launch.place_of("q", q)
+        gpu, _, _ = _launch.place_of("q", q)
         out = torch.full_like(q, torch.nan)
         problem = Problem()
         self.check("problem_init", ctypes.byref(problem), ctypes.c_size_t(ctypes.sizeof(problem)))
         problem.device_type = gpu >= 0 or claim_gpu
         problem.causal = causal
         for i, x in enumerate((q, k, v, out)):
-            fields = (x.data_ptr(), DTYPES[x.dtype], 4, (*x.shape,), x.stride())
-            problem.tensors[i] = ctypes.pointer(Tensor(ctypes.sizeof(Tensor), *fields))
+            problem.tensors[i] = _described(x)
 
         plan = ctypes.c_void_p()
         self.check("plan_create", ctypes.byref(problem), ctypes.byref(plan))
         size = self.call("plan_workspace_size", plan, returns=ctypes.c_size_t)
-        workspace = q.new_full((size + 256,), 0xFF, dtype=torch.uint8)
-        start = workspace.data_ptr() + -workspace.data_ptr() % 256
-        place = ctypes.c_void_p(start), ctypes.c_size_t(size), ctypes.c_void_p(stream)
-        self.check("plan_run", plan, ctypes.byref(problem), *place)
+        self._run("plan_run", (plan, ctypes.byref(problem)), q, size)
         self.call("plan_destroy", plan, returns=None)
         return out
+
+    def sparse_attention(self, q, k, v, indices, claim_gpu=False):
+        out = torch.full_like(q, torch.nan)
+        self._run_sparse("sparse", (q, k, v, indices, None, out), claim_gpu)
+        return out
+
+    def top_keys(self, q, k, weights, keep):
+        indices = q.new_full((*q.shape[:2], k.size(2), keep), -2, dtype=torch.int32)
+        self._run_sparse("top_keys", (q, k, weights, None, indices))
+        return indices
+
+    def _run_sparse(self, kind, tensors, claim_gpu=False):
+        problem, plan = SparseProblem(), ctypes.c_void_p()
+        size = ctypes.c_size_t(ctypes.sizeof(problem))
+        self.check(f"{kind}_problem_init", ctypes.byref(problem), size)
+        problem.device_type = _launch.place_of("q", tensors[0])[0] >= 0 or claim_gpu
+        for i, x in enumerate(tensors):
+            problem.tensors[i] = None if x is None else _described(x)
+        self.check(f"{kind}_plan_create", ctypes.byref(problem), ctypes.byref(plan))
+        size = self.call("sparse_plan_workspace_size", plan, returns=ctypes.c_size_t)
+        self._run("sparse_plan_run", (plan,), tensors[0], size)
+        self.call("sparse_plan_destroy", plan, returns=None)
+
+    def _run(self, name, arguments, q, size):
+        workspace = q.new_full((size + 256,), 0xFF, dtype=torch.uint8)
+        start = workspace.data_ptr() + -workspace.data_ptr() % 256
+        stream = ctypes.c_void_p(_launch.place_of("q", q)[1])
+        self.check(name, *arguments, ctypes.c_void_p(start), ctypes.c_size_t(size), stream)
 
 
 def inputs(dim, dtype=torch.float32, len_q=20, len_k=20, device="cpu"):

@@ -53,7 +53,8 @@ def expect_of(before, call):
     case, after = before.case, call.copy("cpu")
     after.tensors = before.tensors
     inputs = case.inputs()
-    q, k, v = before.tensors["q"].double(), inputs.k.double(), inputs.v.double()
+    q = before.tensors["q"].double() * before.query_scales()
+    k, v = inputs.k.double(), inputs.v.double()
     caches = {side: after.cache(side).double() for side in "kv"}
     for index, (entry, queries, keys) in enumerate(case.sequences()):
         pad = case.leftpad[index] if case.leftpad else 0

@@ -28,9 +28,11 @@ class CacheCase(Case):
     interleaved: bool = False
     rotary_fp32: bool = False
     fp8: str | None = None  # the scales' axes: "bg", "g", or "" for no scales
+    fp8_q: bool = False  # the queries are FP8 too
     fnuz: bool = False  # its FP8 is AMD's form
     layout: str = "aligned"  # or "tight" rows, "shifted" by one element, or "columns-first"
     latent: bool = False  # the values are the keys' first columns
+    rope_dim: int = 0  # the queries' last columns, which are given as q_rope
 
     def appended(self):
         if not self.append:
@@ -67,6 +69,8 @@ class CacheCase(Case):
         narrow = torch.float8_e4m3fnuz if self.fnuz else FP8
         dtype = self.dtype if self.fp8 is None else narrow
         call.storage = {side: x.to(dtype) for side, x in storage.items()}
+        if self.fp8_q:
+            call.tensors["q"] = (inputs.q / call.query_scales()).to(narrow)
         return call.copy(device)
 
     def _new_keys(self, q, generator):
@@ -88,7 +92,7 @@ class CacheCase(Case):
             tables |= {"rotary_cos": angles.cos().to(dtype), "rotary_sin": angles.sin().to(dtype)}
         if self.fp8:
             shape = (len(self.spans_q), self.kv_heads)[-len(self.fp8) :]
-            for name in ("k_scale", "v_scale"):
+            for name in ("k_scale", "v_scale", *["q_scale"] * self.fp8_q):
                 tables[name] = 0.02 + 0.05 * torch.rand(shape, generator=generator)
             if self.latent:
                 tables["v_scale"] = tables["k_scale"]
@@ -159,7 +163,19 @@ class Call:
     def arguments(self):
         caches = {"k_cache": self.cache("k"), "v_cache": self.cache("v")}
         pairing = {"rotary_interleaved": True} if self.case.interleaved else {}
-        return self.tensors | caches | self.case.rules() | pairing
+        return self.tensors | self._query_parts() | caches | self.case.rules() | pairing
+
+    def _query_parts(self):
+        """Their strides differ, and NaN lies around each."""
+        if self.case.rope_dim == 0:
+            return {}
+        q, parts = self.tensors["q"], {}
+        first, last = q.split([self.case.dim - self.case.rope_dim, self.case.rope_dim], -1)
+        for name, part, margin in (("q", first, 16), ("q_rope", last, 32)):
+            pitch = 2 * margin + part.size(-1) + -part.size(-1) % 16
+            wide = torch.full((*q.shape[:-1], pitch), math.nan, device=q.device).to(q.dtype)
+            parts[name] = wide[..., margin : margin + part.size(-1)].copy_(part)
+        return parts
 
     def run(self, **changes):
         """Returns out and lse by name. Never waits for a GPU."""
@@ -184,6 +200,15 @@ class Call:
         """Broadcasts against a sequence's (keys, kv_heads, dim)."""
         scales = self.tensors.get(f"{side}_scale", torch.ones(1))
         return scales.expand(len(self.case.spans_q), self.case.kv_heads)[index, :, None]
+
+    def query_scales(self):
+        """Broadcasts against q."""
+        case = self.case
+        scales = torch.ones(*self.tensors["q"].shape[:-1], 1)
+        for index, (entry, queries, _) in enumerate(case.sequences()):
+            each_head = self.scale("q", index).repeat_interleave(case.heads // case.kv_heads, 0)
+            case.batched(scales)[entry, queries] = each_head
+        return scales
 
 
 def decode(lengths, len_q=1, causal=True, **fields):

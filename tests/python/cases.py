@@ -37,6 +37,7 @@ class Inputs:
     indices: dict[str, torch.Tensor]  # keyword arguments of foveate.attention
     rules: dict[str, torch.Tensor] = dataclasses.field(default_factory=dict)  # likewise
     dropout_state: torch.Tensor | None = None
+    tangents: dict[str, torch.Tensor] = dataclasses.field(default_factory=dict)  # by input
 
     def tensors(self):
         named = {"q": self.q, "k": self.k, "v": self.v, "dout": self.dout, "dlse": self.dlse}
@@ -81,6 +82,8 @@ class Case:
     splits: int | None = None
     weights: bool = False
     lse_gradient: bool = False
+    max_scores: bool = False
+    tangents: bool = False  # forward mode too, along q, k, v and any bias and sinks
     seed: int = 0
 
     def but(self, **changes):
@@ -137,6 +140,11 @@ class Case:
             inputs.dropout_state = torch.randint(
                 -(1 << 63), (1 << 63) - 1, (2,), generator=generator
             )
+        if self.tangents:
+            for name, x in inputs.tensors().items():
+                if name in ("q", "k", "v", "bias", "sinks"):
+                    drawn = torch.randn(x.shape, generator=generator).to(x.dtype)
+                    inputs.tangents[name] = drawn.masked_fill(x.isnan(), math.nan)
         inputs = inputs.to(device)
         inputs.rules = self.laid_out(inputs.rules)
         return inputs

@@ -4,6 +4,7 @@ Each fixture gives the device to put tensors on. While it is active, results and
 poisoned before every run.
 
     backend   every back end, and each instruction set of the CPU's
+    planned   the same, but a GPU's planner may choose any kernels
     device    the CPU and the GPU, for what doesn't depend on the instruction set
     gpu       the GPU alone
     checking  like `device`, but a GPU too raises on bad index data
@@ -126,6 +127,13 @@ def device(request):
 @pytest.fixture(params=[GPU])
 def gpu(request):
     yield from _use_backend(request)
+
+
+@pytest.fixture
+def planned(backend):
+    """Like `backend`, but the planner chooses among a GPU's families of kernels."""
+    with _launch.forced(poison=math.nan):
+        yield backend
 
 
 @pytest.fixture

@@ -51,7 +51,9 @@ def check(mesh, case, of_q, watch=no_communication, attention=foveate.attention,
     if case.summarized:
         tensors["mask"] = foveate.summarize_mask(tensors["mask"])
     with watch():
-        results = attention(**tensors, **case.rules(), return_lse=True)
+        *results, max_scores = attention(
+            **tensors, **case.rules(), return_lse=True, return_max_scores=True
+        )
     pairs = [
         (x, seed)
         for x, seed in zip(results, (inputs.dout, inputs.dlse), strict=True)
@@ -61,7 +63,8 @@ def check(mesh, case, of_q, watch=no_communication, attention=foveate.attention,
     with watch():
         gradients = torch.autograd.grad([x for x, _ in pairs], [*leaves.values()], seeds)
     named = zip(("out", "lse", *(f"d{x}" for x in leaves)), (*results, *gradients), strict=True)
-    expect(case, inputs).assert_met_by({name: x.full_tensor().detach() for name, x in named})
+    whole = {name: x.full_tensor().detach() for name, x in (*named, ("max_scores", max_scores))}
+    expect(case.but(max_scores=True), inputs).assert_met_by(whole)
 
 
 def every_rule(mesh):

@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 import foveate
 import oracle
@@ -27,6 +28,9 @@ ERROR_FACTORS = {
     "dv": 3,
     "dbias": 3,
     "dsinks": 3,
+    "max_scores": 2,
+    "tout": 3,
+    "tlse": 3,
 }
 
 
@@ -40,10 +44,18 @@ def run(case, inputs, **options):
     if case.weights:
         options |= {"max_seqlen_q": max(case.spans_q), "max_seqlen_k": max(case.spans_k)}
     arguments = tensors | leaves | case.rules() | inputs.indices | options
-    with fixed_dropout_state(inputs.dropout_state):
-        out, lse, *weights = foveate.attention(
-            **arguments, return_lse=True, return_weights=case.weights
+    arguments |= {"return_weights": case.weights, "return_max_scores": case.max_scores}
+    level = forward_ad.dual_level() if inputs.tangents else contextlib.nullcontext()
+    with fixed_dropout_state(inputs.dropout_state), level:
+        for name, tangent in inputs.tangents.items():
+            arguments[name] = forward_ad.make_dual(arguments[name].clone(), tangent)
+        out, lse, *more = foveate.attention(**arguments, return_lse=True)
+        extras = dict(
+            zip([x for x in ("max_scores", "weights") if getattr(case, x)], more, strict=True)
         )
+        if inputs.tangents:
+            out, extras["tout"] = forward_ad.unpack_dual(out)
+            lse, extras["tlse"] = forward_ad.unpack_dual(lse)
 
     outputs, seeds = (out,), (inputs.dout,)
     if inputs.dlse is not None:
@@ -51,7 +63,7 @@ def run(case, inputs, **options):
     gradients = torch.autograd.grad(outputs, [*leaves.values()], seeds)
     results = {"out": out.detach(), "lse": lse.detach()}
     results |= {f"d{name}": x for name, x in zip(leaves, gradients, strict=True)}
-    return results | ({"weights": weights[0]} if case.weights else {})
+    return results | extras
 
 
 @contextlib.contextmanager
@@ -85,7 +97,8 @@ def record_runs(monkeypatch):
 def multiprocessors_of(device):
     """A GPU that isn't a CUDA device is the emulator."""
     cuda = torch.device(device).type == "cuda"
-    return torch.cuda.get_device_properties(0).multi_processor_count if cuda else 3
+    emulated = int(os.environ.get("FOVEATE_EMULATOR_MULTIPROCESSORS", "3"))
+    return torch.cuda.get_device_properties(0).multi_processor_count if cuda else emulated
 
 
 def fixed_dropout_state(state):
@@ -123,7 +136,7 @@ class Expectation:
 
     def _fault(self, name, got):
         exact = self.exact[name]
-        dtype = torch.float32 if name == "lse" else self.case.dtype
+        dtype = torch.float32 if name in ("lse", "max_scores", "tlse") else self.case.dtype
         stored = self.inputs.rules[name[1:]].dtype if name in ("dbias", "dsinks") else dtype
         if (got.shape, got.dtype) != (exact.shape, stored):
             return f"{name} is {got.dtype} {tuple(got.shape)}, not {stored} {tuple(exact.shape)}"

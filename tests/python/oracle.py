@@ -6,6 +6,7 @@ In float64 it gives the right answer. In the inputs' dtype it gives the error th
 import math
 
 import torch
+from torch.autograd import forward_ad
 
 import dropout
 
@@ -29,11 +30,15 @@ def evaluate(case, inputs, dtype):
         dlse = None if inputs.dlse is None else case.batched(inputs.dlse)[statistics]
         shape = (len(sequences), q.size(2), len_q, len_k)
         rules = _rules_for(case, inputs, sequences, shape)
+        tangents = _spread_all(inputs.tangents, sequences, shape)
+        for name in inputs.tangents.keys() & {"q", "k", "v"}:
+            tangents[name] = case.batched(inputs.tangents[name])[queries if name == "q" else keys]
         block = evaluate_rows(
-            case, positions, q[queries], k[keys], v[keys], dout, dlse, dtype, **rules
+            case, positions, q[queries], k[keys], v[keys], dout, dlse, dtype, tangents, **rules
         )
 
         places = {"out": queries, "lse": statistics, "dq": queries, "dk": keys, "dv": keys}
+        places |= {"max_scores": statistics, "tout": queries, "tlse": statistics}
         for name in places.keys() & results.keys():
             case.batched(results[name])[places[name]] = block[name]
         if "weights" in results:
@@ -48,7 +53,7 @@ def evaluate(case, inputs, dtype):
     return {name: x.to(dtype) for name, x in results.items()}
 
 
-def evaluate_rows(case, positions, q, k, v, dout, dlse, dtype, **rules):
+def evaluate_rows(case, positions, q, k, v, dout, dlse, dtype, tangents=None, **rules):
     """Like `evaluate`, for dense queries that stand at `positions` among the keys.
 
     `rules` are tensors with four axes, and their gradients are not summed over any.
@@ -60,6 +65,25 @@ def evaluate_rows(case, positions, q, k, v, dout, dlse, dtype, **rules):
         rules["mask"] = rules.get("mask", True) & shown
         leaves["bias"] = rules["bias"].masked_fill(~shown, 0)
     leaves = {name: x.detach().to(dtype).requires_grad_() for name, x in leaves.items()}
+    if not tangents:
+        results = _attend(case, positions, leaves, rules)
+    else:
+        with forward_ad.dual_level():
+            duals = {x: forward_ad.make_dual(leaves[x] * 1, tangents[x].to(dtype)) for x in leaves}
+            results = _attend(case, positions, duals, rules)
+            for name in ("out", "lse"):
+                results[name], results[f"t{name}"] = forward_ad.unpack_dual(results[name])
+
+    if dout is not None:
+        out, lse = results["out"], results["lse"]
+        outputs, seeds = ((out,), (dout,)) if dlse is None else ((out, lse), (dout, dlse))
+        gradients = torch.autograd.grad(outputs, [*leaves.values()], [x.to(dtype) for x in seeds])
+        results |= {f"d{name}": x for name, x in zip(leaves, gradients, strict=True)}
+    return {name: x.detach() for name, x in results.items()}
+
+
+def _attend(case, positions, leaves, rules):
+    dtype = leaves["q"].dtype
     q, k, v = (leaves[name].transpose(1, 2) for name in "qkv")
     k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
 
@@ -78,11 +102,12 @@ def evaluate_rows(case, positions, q, k, v, dout, dlse, dtype, **rules):
     out = _product(weights, v).transpose(1, 2)
 
     results = {"out": out, "lse": lse} | ({"weights": weights} if case.weights else {})
-    if dout is not None:
-        outputs, seeds = ((out,), (dout,)) if dlse is None else ((out, lse), (dout, dlse))
-        gradients = torch.autograd.grad(outputs, [*leaves.values()], [x.to(dtype) for x in seeds])
-        results |= {f"d{name}": x for name, x in zip(leaves, gradients, strict=True)}
-    return {name: x.detach() for name, x in results.items()}
+    if case.max_scores:
+        shown = torch.nn.functional.pad(
+            scores.masked_fill(~visible, -math.inf), (1, 0), value=-math.inf
+        )
+        results["max_scores"] = shown.amax(-1)
+    return results
 
 
 def _softmax(scores, visible, sinks):
@@ -104,29 +129,39 @@ def _blank_results(case, inputs, dtype):
     if case.weights:
         longest = (max(spans, default=0) for spans in (case.spans_q, case.spans_k))
         shapes["weights"] = (len(case.spans_q), case.heads, *longest)
+    if case.max_scores:
+        shapes["max_scores"] = shapes["lse"]
+    if inputs.tangents:
+        shapes |= {"tout": shapes["out"], "tlse": shapes["lse"]}
     sums = {}
     if inputs.dout is not None:
         shapes |= {"dq": q.shape, "dk": inputs.k.shape, "dv": inputs.v.shape}
         for name in inputs.rules.keys() & {"bias", "sinks"}:
             sums[f"d{name}"] = q.new_zeros(inputs.rules[name].shape, dtype=torch.float64)
     results = {name: q.new_zeros(shape, dtype=dtype) for name, shape in shapes.items()}
-    results["lse"].fill_(-math.inf)
+    for name in results.keys() & {"lse", "max_scores"}:
+        results[name].fill_(-math.inf)
     return results | sums
 
 
 def _rules_for(case, inputs, sequences, shape):
     """The rule tensors of these sequences, whose scores have this shape."""
-    rules = {}
-    for name, tensor in inputs.rules.items():
-        if name in ("mask", "bias"):
-            rules[name] = _spread(tensor, sequences, shape)
-        else:  # one for each head
-            rules[name] = _spread(tensor[..., None, None], sequences, (*shape[:3], 1))
+    rules = _spread_all(inputs.rules, sequences, shape)
     if case.dropout:
         state = inputs.dropout_state.tolist()
         kept = dropout.kept(case.dropout, state, sequences, *shape[1:])
         rules["kept"] = torch.from_numpy(kept).to(inputs.q.device)
     return rules
+
+
+def _spread_all(tensors, sequences, shape):
+    spread = {}
+    for name, tensor in tensors.items():
+        if name in ("mask", "bias"):
+            spread[name] = _spread(tensor, sequences, shape)
+        elif name not in ("q", "k", "v"):  # one for each head
+            spread[name] = _spread(tensor[..., None, None], sequences, (*shape[:3], 1))
+    return spread
 
 
 def _spread(tensor, sequences, shape):

@@ -98,6 +98,7 @@ BAD_VALUES = [
     (DENSE, {"alibi_slopes": torch.ones(3, 4)}, "alibi_slopes has shape (3, 4)"),
     (DENSE, {"alibi_slopes": torch.ones(4, requires_grad=True)}, "alibi_slopes requires a grad"),
     (DENSE, {"q_scale": torch.ones(2)}, "q_scale is given, but it needs FP8 inputs"),
+    (CACHE, {"q_scale": torch.ones(2)}, "q_scale is given, but it needs FP8 inputs"),
     (DENSE, {"k_scale": torch.ones(2)}, "k_scale is given, but it needs FP8 inputs"),
     (DENSE, {"v_scale": torch.ones(2)}, "v_scale is given, but it needs FP8 inputs"),
     (DENSE, {"sinks": torch.ones(2)}, "sinks has shape (2,)"),
@@ -186,11 +187,6 @@ BAD_TYPES = [
 def test_a_bad_argument_is_named(error, case, changes, message):
     with pytest.raises(error, match=re.escape(message)):
         call(case, "cpu", changes)
-
-
-def test_an_unsupported_option_is_named():
-    with pytest.raises(NotImplementedError, match="q_scale"):
-        call(CACHE, "cpu", {"q_scale": torch.ones(2)})
 
 
 def test_a_summary_refuses_a_wrong_mask_and_one_that_changed():

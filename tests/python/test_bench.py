@@ -6,7 +6,17 @@ import pytest
 import torch
 from rich.console import Console
 
-from foveate._bench import clocks, decode, dynamic_mask, features, fp8, report, startup, training
+from foveate._bench import (
+    clocks,
+    decode,
+    dynamic_mask,
+    extras,
+    features,
+    fp8,
+    report,
+    startup,
+    training,
+)
 from foveate._bench.race import REFERENCE, only_peers, race, race_backward
 from foveate._bench.results import OURS, Case, Row, Timings, run_case
 from foveate._bench.steps import Step, decoding
@@ -155,7 +165,7 @@ def test_a_failed_row_shows_its_cause_and_voids_the_mean(tmp_path):
     assert json.loads((tmp_path / "out").read_text())["leads"] == {"group": None}
 
 
-@pytest.mark.parametrize(("clock", "calls"), [(clocks.wall_clock, 1), (clocks.host_clock, 500)])
+@pytest.mark.parametrize(("clock", "calls"), [(clocks.wall_clock, 1), (clocks.host_clock, 150)])
 def test_host_side_clocks_give_the_time_of_one_call(clock, calls, monkeypatch):
     ticks = []
     monkeypatch.setattr(clocks.time, "perf_counter", lambda: 0.25 * len(ticks))
@@ -241,6 +251,12 @@ def test_small_feature_cases_agree_with_their_reference():
         rows = [run_case(case) for suite in suites for case in suite(shape, CPU, unit_clock)]
     assert {r.case.title: r.timings for r in rows if r.timings != Timings({OURS: 1})} == {}
     assert len(rows) == 18
+
+
+def test_the_extras_agree_with_the_plain_call():
+    shape = training.DenseShape(1, 64, training.Heads(query=2, kv=2, dim=64), causal=True)
+    timings = [run_case(case).timings for case in extras.extra_cases(shape, CPU, unit_clock)]
+    assert timings == [Timings({"plain": 1, OURS: 1})] * 2
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

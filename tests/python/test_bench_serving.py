@@ -78,8 +78,9 @@ def test_small_steps_agree_with_their_reference(device, name):
     ],
 )
 def test_a_wrong_result_fails_the_row(name, mistake, monkeypatch):
-    attend = foveate.attention_with_cache
+    attend, schedule = foveate.attention_with_cache, foveate.schedule
     monkeypatch.setattr(foveate, "attention_with_cache", lambda *x, **y: attend(*x, **y | mistake))
+    monkeypatch.setattr(foveate, "schedule", lambda *x, **y: schedule(*x, **y | mistake))
     torch.manual_seed(0)
     assert measured(STEPS[name]).timings.notes == {OURS: "the result differs from the reference's"}
 

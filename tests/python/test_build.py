@@ -103,7 +103,8 @@ def test_a_library_gives_the_packages_bits(mine):
 
 def test_only_the_api_is_exported_and_only_the_system_is_needed(mine):
     library = mine / "out/lib/libmine.so"
-    declared = re.findall(r"\b(mine_\w+)\(", (mine / "out/include/mine/mine.h").read_text())
+    headers = "".join(path.read_text() for path in (mine / "out/include/mine").glob("*.h"))
+    declared = re.findall(r"\b(mine_\w+)\(", headers)
     exported = run("nm", "--dynamic", "--defined-only", "--format=just-symbols", library).split()
     assert "mine_plan_run" in exported
     assert sorted(exported) == sorted(declared)

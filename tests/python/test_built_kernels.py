@@ -25,6 +25,15 @@ from foveate import _native
 from foveate._cli import main
 
 MANIFEST = manifest(architectures=["sm_90a"], dtype=["bf16"], head_dim=[128], causal=[True])
+SPARSE_MANIFEST = manifest(
+    architectures=["sm_90a"],
+    modules=["sparse_forward", "top_keys"],
+    dtype=["bf16"],
+    head_dim=[32],
+    packed=[False],
+    weighted=[True],
+    index_heads=[2],
+)
 
 
 @pytest.fixture
@@ -191,3 +200,37 @@ def test_forbidding_compiles_leaves_the_cache(problems, fresh, gpu, tmp_path, mo
     with pytest.raises(StatusError, match=wanted) as refusal:
         fresh.attention(*inputs(232, torch.float16, device=gpu))
     assert refusal.value.status == UNAVAILABLE
+
+
+@pytest.mark.quick
+def test_built_sparse_kernels_give_the_same_bits(
+    fresh, gpu, tmp_path, lose_the_compiler, monkeypatch
+):
+    q, k, v = inputs(32, torch.bfloat16, device=gpu)
+    weights = q[..., 0].float()
+    indices = foveate.top_keys(q, k, weights, 6)
+    expected = foveate.sparse_attention(q, k, v, indices)
+    assert build(tmp_path, SPARSE_MANIFEST) == 0
+    assert build(tmp_path, SPARSE_MANIFEST, "--bundle") == 0
+    lose_the_compiler()
+    monkeypatch.setenv("FOVEATE_NO_COMPILE", "1")
+    monkeypatch.setenv("FOVEATE_BUNDLE", str(tmp_path / "out/mine.bundle"))
+    for library in (Library.built_in(tmp_path), fresh):
+        assert torch.equal(library.top_keys(q, k, weights, 6), indices)
+        assert torch.equal(library.sparse_attention(q, k, v, indices), expected)
+
+
+@pytest.mark.quick
+def test_a_missing_sparse_kernel_names_the_table_that_builds_it(
+    gpu, tmp_path, lose_the_compiler, monkeypatch, capsys
+):
+    lose_the_compiler()
+    monkeypatch.setenv("FOVEATE_NO_COMPILE", "1")
+    q, k, _ = inputs(232, torch.float16, device=gpu)
+    with pytest.raises(RuntimeError, match=r"(?s)foveate_sparse_scores .*for sm_90a") as refusal:
+        foveate.top_keys(q, k, q[..., 0].float(), 6)
+    table = str(refusal.value).partition("\n\n")[2]
+    assert table.endswith("weighted = [true]\nindex_heads = [2]")
+    top = manifest(architectures=["sm_90a"], modules=["top_keys"])
+    assert build(tmp_path, top + table, "--dry-run") == 0
+    assert "foveate_sparse_scores" in capsys.readouterr().out

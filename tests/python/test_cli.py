@@ -9,10 +9,12 @@ import torch
 
 import foveate
 from foveate import _native
+from foveate._bench import clocks
 from foveate._bench.race import race
 from foveate._bench.results import OURS, Case, Timings
 from foveate._bench.suites import SUITES
 from foveate._cli import main
+from harness import record_runs
 
 H100 = {
     "index": 0,
@@ -123,6 +125,19 @@ def test_bench_runs_a_real_suite(device, tmp_path):
     assert main(["bench", "host", *options]) == 0
     (row,) = json.loads(path.read_text())["rows"]
     assert {"sdpa", OURS} <= row["seconds"].keys()
+
+
+def test_bench_times_a_scheduled_call_on_the_host(device, tmp_path, monkeypatch):
+    monkeypatch.setattr(clocks, "_HOST_CALLS", 2)
+    runs, path = record_runs(monkeypatch), tmp_path / "results.json"
+    assert (
+        main(["bench", "host", "--device", device, "--filter", "mixed paged", "--json", str(path)])
+        == 0
+    )
+    (row,) = json.loads(path.read_text())["rows"]
+    assert OURS in row["seconds"]
+    assert OURS not in row["notes"]
+    assert len({id(run.tensors["step_schedule"]) for run in runs}) == 1
 
 
 @pytest.mark.parametrize(("peers", "timed"), [("none", []), ("flex,fa3", ["fa3", "flex"])])

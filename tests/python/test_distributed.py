@@ -12,6 +12,7 @@ import foveate
 import packed_ranks
 import parallel_ranks
 from foveate._call._options import make_options
+from foveate._torch import _schema
 from foveate.distributed import _all_to_all, _packed, _ring, attention, balance, shard
 from harness import assert_same_bits
 from parallel_ranks import CAUSAL, MODES
@@ -38,6 +39,7 @@ def test_the_ops_pass_opcheck(group):
     inputs = [torch.randn(1, 6, 2, 8, requires_grad=True) for _ in "qkv"]
     sinks = torch.randn(2, requires_grad=True)
     name, options = group.group_name, make_options(None, None, None, True, True)
+    options = _schema.Tail(()).flatten({}, options)
     torch.library.opcheck(_all_to_all.exchange_op, (inputs, True, name, True))
     packed = [x[0].detach().requires_grad_() for x in inputs]
     table = balance([0, 2, 6], causal=True)._tensor

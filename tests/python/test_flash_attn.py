@@ -386,7 +386,7 @@ def test_release_3_refuses_descales_that_have_no_use():
     x = torch.zeros(1, 3, 2, 16)
     with pytest.raises(ValueError, match="k_scale is given, but it needs FP8 inputs"):
         v3.flash_attn_func(x, x, x, k_descale=torch.ones(1, 2))
-    with pytest.raises(NotImplementedError, match="q_descale"):
+    with pytest.raises(ValueError, match="q_scale is given, but it needs FP8 inputs"):
         v3.flash_attn_with_kvcache(x, x, x, q_descale=torch.ones(1, 2))
 
 

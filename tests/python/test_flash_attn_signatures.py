@@ -72,6 +72,7 @@ TAIL_3 = (
     "sm_margin=0, return_attn_probs=False"
 )
 ENGINES = optional("sinks out")
+RANKS = "cp_world_size=1, cp_rank=0, cp_tot_seqused_k=None"
 RELEASE_3 = {
     "flash_attn_func": f"q, k, v, {TAIL_3}, {ENGINES}",
     "flash_attn_varlen_func": f"q, k, v, {CU}, seqused_q=None, seqused_k=None, {TAIL_3}, {ENGINES}",
@@ -84,14 +85,15 @@ RELEASE_3 = {
         f"{optional('cache_batch_idx cache_leftpad page_table cu_seqlens_q cu_seqlens_k_new')}, "
         f"{optional('max_seqlen_q rotary_seqlens')}, {DESCALES}, {SCALE}, {WINDOW}, "
         "rotary_interleaved=True, scheduler_metadata=None, num_splits=0, pack_gqa=None, "
-        f"sm_margin=0, return_softmax_lse=False, {ENGINES}"
+        f"sm_margin=0, return_softmax_lse=False, {ENGINES}, {RANKS}"
     ),
     "_flash_attn_forward": (
         f"q, k, v, {optional('k_new v_new qv out_ cu_seqlens_q cu_seqlens_k cu_seqlens_k_new')}, "
         f"{optional('seqused_q seqused_k max_seqlen_q max_seqlen_k page_table kv_batch_idx')}, "
         f"{optional('leftpad_k rotary_cos rotary_sin seqlens_rotary')}, {DESCALES}, {SCALE}, "
         "window_size_left=-1, window_size_right=-1, attention_chunk=0, softcap=0.0, "
-        "rotary_interleaved=True, scheduler_metadata=None, num_splits=1, pack_gqa=None, sm_margin=0"
+        "rotary_interleaved=True, scheduler_metadata=None, num_splits=1, pack_gqa=None, "
+        f"sm_margin=0, {RANKS}"
     ),
     "_flash_attn_backward": (
         f"dout, q, k, v, out, softmax_lse, {optional('cu_seqlens_q cu_seqlens_k sequed_q')}, "

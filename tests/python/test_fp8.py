@@ -238,10 +238,8 @@ def test_fp8_refusals(error, changes, message):
         foveate.attention(**given)
 
 
-def test_fp8_queries_are_for_plain_attention_alone():
+def test_a_dynamic_mask_takes_no_fp8():
     x = torch.ones(2, 5, 2, 64).to(FP8)
-    with pytest.raises(NotImplementedError, match="FP8 inputs can't be used with a KV cache"):
-        foveate.attention_with_cache(x, x, x, 5)
     with pytest.raises(NotImplementedError, match="FP8 inputs can't be used with key_scores"):
         foveate.dynamic_mask_attention(x, x, x, torch.ones(2, 2, 5), keep=3)
 

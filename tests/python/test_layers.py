@@ -11,11 +11,13 @@ SOURCE = Path(__file__).parents[2] / "src"
 LAYERS = (
     ("api",),
     ("aot",),
+    ("gpu/sparse",),
     ("cpu", "gpu/hopper", "gpu/portable"),
     ("gpu/steps",),
     ("gpu/jit",),
     ("gpu/runtime",),
     ("problem",),
+    ("kernels/sparse",),
     ("kernels/hopper", "kernels/portable"),
     ("kernels/dynamic_mask",),
     ("kernels/small",),
@@ -34,6 +36,8 @@ SUBFOLDERS = {
     "kernels/hopper/backward",
     "kernels/hopper/decode",
     "kernels/hopper/forward",
+    "kernels/hopper/latent",
+    "kernels/hopper/tangent",
 }
 INCLUDE = re.compile(r'^\s*#\s*include\s+"([^"]+)"', re.MULTILINE)
 

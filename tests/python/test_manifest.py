@@ -65,6 +65,36 @@ def test_format_1_keeps_its_meaning():
     }
 
 
+def test_fp8_queries_have_an_fp8_cache_without_saying_so(path):
+    tables = {"dtype": ["bf16", "fp8"], "fp8_cache": [True], "head_dim": [64]}
+    fixed = {key: [True] for key in ("causal", "window", "packed")}
+    path.write_text(manifest(architectures=["sm_89"], modules=["cache"], **tables, **fixed))
+    rest = "head_dim=64 value_dim=64 causal=true window=true packed=true"
+    assert contents.list_kernels(read(path), jobs=1).variants == {
+        ("sm_89", f"cache dtype=bf16 {rest} fp8_cache=true"),
+        ("sm_89", f"cache dtype=fp8 {rest}"),
+    }
+
+
+@pytest.mark.parametrize("dim", [24, 576])
+def test_q_rope_has_kernels_of_its_own(path, dim):
+    def kernels(q_rope):
+        keys = {"dtype": ["bf16"], "head_dim": [dim], "value_dim": [2], "q_rope": [q_rope]}
+        path.write_text(manifest(architectures=["sm_89"], modules=["cache"], **keys))
+        return contents.list_kernels(read(path), jobs=1).kernels
+
+    assert kernels(True).keys() - kernels(False).keys()
+
+
+def test_total_seqlens_goes_without_a_window(path):
+    keys = {"dtype": ["bf16"], "head_dim": [64], "packed": [True], "total_seqlens": [True]}
+    path.write_text(manifest(architectures=["sm_90a"], modules=["cache"], **keys))
+    text = "cache dtype=bf16 head_dim=64 value_dim=64 causal={} window=false packed=true"
+    assert contents.list_kernels(read(path), jobs=1).variants == {
+        ("sm_90a", f"{text.format(causal)} total_seqlens=true") for causal in ("false", "true")
+    }
+
+
 def test_a_variant_s_text_is_read_with_its_types_and_written_back():
     text = "cache dtype=bf16 head_dim=64 causal=false paged=true"
     variant = Variant.parse(text)

@@ -20,8 +20,10 @@ RUNNABLE = (
     "distributed.md",
     "dynamic-mask.md",
     "flash-attention.md",
+    "flex-attention.md",
     "python-api.md",
     "pytorch.md",
+    "sparse-attention.md",
     "transformers.md",
     "troubleshooting.md",
 )

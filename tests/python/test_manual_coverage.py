@@ -18,7 +18,7 @@ def public_names(module):
         value = getattr(module, name)
         if inspect.ismodule(value):
             yield from public_names(value)
-        elif callable(value):
+        elif callable(value) and value is not foveate.Schedule:  # which only Foveate constructs
             yield f"{module.__name__}.{name}"
 
 
@@ -39,6 +39,17 @@ def test_the_c_structs(name):
     table = rows(section(PAGES["c-reference.md"], name))[1:]
     stated = {field: row[1].strip("`") for row in table for field in quoted(row[0])}
     assert stated == {field: kind + extent for kind, field, extent in fields}
+
+
+def test_the_sparse_header():
+    text = (ROOT / "include/foveate/sparse.h").read_text()
+    header = re.sub(r"/\*.*?\*/", "", text, flags=re.DOTALL)
+    names = re.findall(r"^  [\w *]+ (\w+);|\b(foveate_\w+)\(", header, re.MULTILINE)
+    prose = re.sub(r"```.*?```", "", PAGES["sparse-attention.md"], flags=re.DOTALL)
+    explained = set(re.findall(r"\w+", " ".join(quoted(prose))))
+    shared = set(re.findall(r"(\w+);", STRUCTS["foveate_problem"]))
+    assert len(names) > 60
+    assert {field or function for field, function in names} - shared <= explained
 
 
 def test_the_c_constants():

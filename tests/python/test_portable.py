@@ -50,20 +50,9 @@ def pretend(monkeypatch):
     return to_be
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        pytest.param(
-            dense(
-                1, 140, 200, dim=59, causal=True, dtype=torch.float32, lse_gradient=True, **SMALL
-            ),
-            marks=pytest.mark.quick,
-        ),
-        dense(1, 40, 70, dim=512, **SMALL),
-    ],
-    ids=["float32", "dim-512"],
-)
-def test_what_hopper_lacks_goes_to_the_portable_kernels(gpu, case):
+@pytest.mark.quick
+def test_what_hopper_lacks_goes_to_the_portable_kernels(gpu):
+    case = dense(1, 140, 200, dim=59, causal=True, dtype=torch.float32, lse_gradient=True, **SMALL)
     with _launch.forced(poison=math.nan) as summaries:
         meets_the_oracle(case, gpu)
     assert summaries[-1].startswith("portable backward")
@@ -74,6 +63,20 @@ def test_portable_kernels_with_every_rule(gpu, portable, pretend):
     pretend(*RTX_3090)
     meets_the_oracle(RAGGED.but(summarized=True, **EVERYTHING), gpu)
     assert all("compute_86" in summary for summary in portable)
+
+
+@pytest.mark.quick
+def test_portable_kernels_with_their_narrowest_blocks(gpu, portable, pretend):
+    pretend(*RTX_3090)
+    meets_the_oracle(dense(1, 40, 50, dim=256, **SMALL), gpu)
+    assert "x16" in portable[-1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_q_rope_where_no_tile_of_queries_fits_in_shared_memory(gpu, portable, pretend, dtype):
+    pretend("compute_75", 16 * 576 * dtype.itemsize + 4096)
+    latent = {"dim": 576, "dim_v": 512, "latent": True, "rope_dim": 64}
+    check_call(decode((40,), len_q=2, dtype=dtype, **latent, **SMALL), gpu)
 
 
 @pytest.mark.quick

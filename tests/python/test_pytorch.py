@@ -3,7 +3,6 @@
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.autograd import forward_ad
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
@@ -169,11 +168,6 @@ def test_a_second_derivative_raises(inputs, want):
     assert_same_bits({"dq": dq}, want, "with create_graph")
     with pytest.raises(NotImplementedError, match="second derivative"):
         (dq.sum() + q.sum()).backward()
-
-
-def test_a_forward_mode_tangent_raises(inputs):
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode"):
-        attend(forward_ad.make_dual(inputs.q, inputs.q), inputs.k, inputs.v)
 
 
 def test_offsets_changed_before_backward_raise():

@@ -32,7 +32,7 @@ def test_the_ops_pass_opcheck_with_every_rule():
     operands = inputs.rules | {"mask_summary": summary, "dropout_state": inputs.dropout_state}
     tail = _ops.TAIL.flatten(operands, make_options(**RULED.rules(), deterministic=True))
     tensors = (inputs.q, inputs.k, inputs.v)
-    out, lse, _, *kept = _ops.forward_op(*tensors, None, None, *tail, True)
+    out, lse, _, *kept, _ = _ops.forward_op(*tensors, None, None, *tail, True)
     seeds = (inputs.dout, inputs.dlse)
     arguments = (*tensors, out, lse, *seeds, True, True, False, *tail, *kept)
     torch.library.opcheck(_ops.backward_op, arguments)
@@ -162,7 +162,7 @@ def test_the_compatibility_layers_entry_points(device):
     operands = _operands.given(**inputs.rules, dropout_state=inputs.dropout_state, sinks=None)
     options = make_options(**case.rules(), deterministic=False)
     with fixed_dropout_state(torch.zeros(0)):  # which would raise, were it drawn
-        out, lse, signed = _routing.attend(tensors, operands, options, True, (70, 140))
+        out, lse, signed, _ = _routing.attend(tensors, operands, options, True, (70, 140))
     gradients = [torch.empty_like(x.mT.contiguous()).mT for x in tensors]
     _routing.backward_into(gradients, tensors, out, lse, inputs.dout, operands, options)
 

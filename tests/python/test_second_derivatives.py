@@ -72,7 +72,7 @@ def test_nested_transforms_raise(name):
         torch.func.grad(lambda x: gradient(x).square().sum())(X)
     with refused():
         gradient(X.clone().requires_grad_()).square().sum().backward()
-    with pytest.raises(NotImplementedError, match="forward mode"):
+    with pytest.raises(NotImplementedError, match=r"forward mode|no second derivative"):
         torch.func.jvp(gradient, (X,), (X,))
 
 

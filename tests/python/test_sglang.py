@@ -248,6 +248,22 @@ def test_rows_that_pad_a_step_get_zero(configure):
     assert not got[2:].any()
 
 
+def test_layers_of_a_kind_share_a_steps_schedule(configure):
+    from foveate.sglang import _attention
+
+    layers = [RadixAttention(HEADS, DIM, 0.3 + index, KV_HEADS, index) for index in range(2)]
+    server = Server(layers, "dense", 4)
+    with mock.patch.object(
+        _attention, "attention_with_cache", wraps=_attention.attention_with_cache
+    ) as spy:
+        server.run(*server.extend(ForwardMode.EXTEND, {3: 9, 1: 1}))
+        server.run(*decode(server, [3, 1]))
+        server.run(*decode(server, [3, 1]))
+    schedules = [x.kwargs["schedule"] for x in spy.call_args_list]
+    assert schedules[::2] == schedules[1::2]
+    assert len(set(schedules)) == 3
+
+
 def test_deterministic_inference_asks_for_batch_invariance(configure):
     configure(enable_deterministic_inference=True)
     from foveate.sglang import _attention

@@ -16,6 +16,9 @@ CASES = {
     "fewer-keys-than-queries": decode((3, 90), len_q=6, causal=False),
     "mixed": mixed((1, 140, 0, 5), (70, 300, 9, 131), **PAGED),
     "fp8-window": decode((70, 300), len_q=8, fp8="g", window=(100, 0), **PAGED),
+    "latent": decode(
+        (70, 200), len_q=5, heads=16, kv_heads=1, dim=576, dim_v=512, latent=True, **PAGED
+    ),
 }
 
 

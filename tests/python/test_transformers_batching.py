@@ -113,6 +113,20 @@ def test_full_attention_reads_the_cache_in_place(table, routes, monkeypatch):
 
 
 @served
+def test_the_layers_share_each_steps_schedule(monkeypatch):
+    uses, attend = collections.Counter(), _paged.attention_with_cache
+
+    def counting(*arguments, schedule, **options):
+        uses[schedule] += 1
+        return attend(*arguments, schedule=schedule, **options)
+
+    monkeypatch.setattr(_paged, "attention_with_cache", counting)
+    model = make_model("llama")
+    assert_batches_like_eager(model)
+    assert set(uses.values()) == {model.config.num_hidden_layers} != {1}
+
+
+@served
 @pytest.mark.parametrize("family", ["mistral", "gemma2", "gpt_oss"])
 def test_windows_softcap_and_sinks(family, routes):
     assert WINDOW < STEP  # so that a step's tokens go round the ring

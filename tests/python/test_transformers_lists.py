@@ -10,7 +10,7 @@ import torch
 
 import architectures
 import models
-from foveate.transformers import _attention, _keywords, _layers, _masks
+from foveate.transformers import _attention, _keywords, _layers, _masks, _sparse_lists
 from models import LENGTH, make_batch, offsets_of, transformers
 from tiny_configs import tiny_configs
 
@@ -161,16 +161,31 @@ def attend(mask, block=None, **lists):
     return _attention.attend(layer, q, k, v, mask, **lists)[0], (q, k, v)
 
 
+@pytest.fixture
+def gathered(monkeypatch):
+    """A list that gains the block size of each call of `sparse_attention` by the hook."""
+    blocks, sparse_attention = [], _sparse_lists.sparse_attention
+
+    def recording(*arguments, **options):
+        blocks.append(options["block"])
+        return sparse_attention(*arguments, **options)
+
+    monkeypatch.setattr(_sparse_lists, "sparse_attention", recording)
+    return blocks
+
+
+@pytest.mark.parametrize("extra_reads", [0, 1000])
 @pytest.mark.parametrize("form", ["rules", "bool", "additive"])
 @pytest.mark.parametrize(("block", "groups"), [(1, 1), (5, 1), (5, 2), (5, 3), (5, 6)])
-def test_a_list_joins_the_other_rules(block, groups, form):
+def test_a_list_joins_the_other_rules(block, groups, form, extra_reads, gathered, monkeypatch):
     """Entries repeat, and fall off both ends. The last block is short, and one list is empty."""
+    monkeypatch.setattr(_sparse_lists, "_MOST_EXTRA_READS", extra_reads)
     torch.manual_seed(1)
     slots = torch.arange(LENGTH)
     entries = torch.randint(-3, LENGTH // block + 4, (2, groups, LENGTH, 6), dtype=torch.int32)
     entries[:, :, 9] = -1
     real = slots >= torch.tensor([[0], [3]])
-    rules = ((slots <= slots[:, None]) & real[:, None, None]).expand(-1, 6, -1, -1)
+    rules = (slots <= slots[:, None]) & real[:, None, None]
     mask = {
         "rules": _masks.make_mask(2, LENGTH, LENGTH, attention_mask=real),
         "bool": rules,
@@ -181,6 +196,30 @@ def test_a_list_joins_the_other_rules(block, groups, form):
     listed = (entries[..., None] == slots // block).any(3).repeat_interleave(6 // groups, 1)
     sdpa = torch.nn.functional.scaled_dot_product_attention
     torch.testing.assert_close(got, sdpa(q, k, v, rules & listed, enable_gqa=True).transpose(1, 2))
+    assert bool(gathered) == (extra_reads > 0 and groups != 3)  # Three lists straddle the KV heads.
+
+
+@pytest.mark.parametrize("form", ["a bias", "a mask for each head"])
+def test_a_list_joins_what_only_dense_attention_takes(form, gathered):
+    torch.manual_seed(1)
+    entries = torch.randint(LENGTH, (2, LENGTH, 3))
+    listed = (entries[..., None] == torch.arange(LENGTH)).any(2)[:, None]
+    if form == "a bias":
+        mask = torch.randn(2, 1, LENGTH, LENGTH)
+        both = mask.masked_fill(~listed, -torch.inf)
+    else:
+        mask = torch.rand(2, 6, LENGTH, LENGTH) < 0.8
+        both = mask & listed
+    got, (q, k, v) = attend(mask, indices=entries)
+    sdpa = torch.nn.functional.scaled_dot_product_attention
+    torch.testing.assert_close(got, sdpa(q, k, v, both, enable_gqa=True).transpose(1, 2))
+    assert not gathered
+
+
+@pytest.mark.parametrize("family", [x for x in FAMILIES if x in ("deepseek_v32", MINIMAX)])
+def test_a_decoding_step_reads_only_the_listed_keys(family, gathered):
+    pair(family)[0].generate(**make_batch("ones"), max_new_tokens=2, eos_token_id=None)
+    assert len(gathered) >= 2
 
 
 ENTRIES = torch.zeros(2, 2, LENGTH, 3, dtype=torch.int64)

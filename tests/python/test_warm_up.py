@@ -4,18 +4,20 @@ import pytest
 import torch
 
 import foveate
+from cache_oracle import assert_right
+from caches import mixed
 from foveate._call import _launch
 
 # No other test has these widths, so none has loaded their kernels.
 DIM, VALUE_DIM = 24, 136
 
 
-def step(device, lengths, len_q, **options):
+def step(device, lengths, len_q, page_size=16, **options):
     """Each query weighs its keys alike, and every value is 1."""
-    batch, pages = len(lengths), max(lengths) // 16 + 2
+    batch, pages = len(lengths), max(lengths) // page_size + 2
     make = {"dtype": torch.float16, "device": device}
     q = torch.zeros(batch, len_q, 4, DIM, **make)
-    caches = [torch.ones(batch * pages, 16, 1, dim, **make) for dim in (DIM, VALUE_DIM)]
+    caches = [torch.ones(batch * pages, page_size, 1, dim, **make) for dim in (DIM, VALUE_DIM)]
     table = torch.arange(batch * pages, dtype=torch.int32, device=device).view(batch, pages)
     lengths = torch.tensor(lengths, dtype=torch.int32, device=device)
     if options.pop("append", False):
@@ -23,28 +25,42 @@ def step(device, lengths, len_q, **options):
     return foveate.attention_with_cache(q, *caches, lengths, page_table=table, **options)
 
 
+def forbid_compiling(patch, empty_folder):
+    patch.setenv("FOVEATE_NO_COMPILE", "1")
+    patch.setenv("FOVEATE_CACHE_DIR", str(empty_folder))
+
+
 @pytest.mark.quick
 def test_other_sizes_compile_nothing(gpu, tmp_path, monkeypatch):
-    def forbid_compiling(patch):
-        patch.setenv("FOVEATE_NO_COMPILE", "1")
-        patch.setenv("FOVEATE_CACHE_DIR", str(tmp_path))
-
     step(gpu, [5], 1)
     with monkeypatch.context() as patch:
-        forbid_compiling(patch)
+        forbid_compiling(patch, tmp_path)
         with pytest.raises(RuntimeError, match="FOVEATE_NO_COMPILE is set"):
-            step(gpu, [200], 100)
+            step(gpu, [200], 100, page_size=8)
 
     foveate.warm_up(step, gpu, [5], 1)
-    forbid_compiling(monkeypatch)
+    forbid_compiling(monkeypatch, tmp_path)
     outs = [
         step(gpu, [200], 100),
+        step(gpu, [200], 100, page_size=8),
         step(gpu, [40, 300], 3, append=True),
         step(gpu, [300], 8, splits=2),
         step(gpu, [70, 9], 1, batch_invariant=True),
     ]
     for out in outs:
         torch.testing.assert_close(out, torch.ones_like(out))
+
+
+def test_no_packed_step_compiles_after_one(gpu, tmp_path, monkeypatch):
+    layer = {"dim": 32, "dim_v": 160, "dtype": torch.float16, "page_size": 16}
+    foveate.warm_up(mixed((1,), (5,), **layer).call(gpu).run)
+    forbid_compiling(monkeypatch, tmp_path)
+    for queries in ((1, 1), (6, 6), (1, 90), (90, 90), (1,) * 32):
+        for page_size in (16, 1):
+            before = mixed(queries, [100] * len(queries), **layer | {"page_size": page_size}).call()
+            call, hint = before.copy(gpu), {"max_seqlen_q": max(queries)}
+            for schedule in (None, foveate.schedule(**call.arguments(), **hint)):
+                assert_right(before, call, call.run(schedule=schedule, **hint))
 
 
 def test_it_passes_arguments_and_the_result():

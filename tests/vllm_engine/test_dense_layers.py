@@ -76,7 +76,8 @@ def check_replays(config, layer, causal=True, **rules):
         metadata = builder.build_for_cudagraph_capture(buffers.common(causal=causal))
         for step in STEPS:
             buffers.fill(step)
-            builder.update_draft_decode_metadata(metadata)
+            if step is STEPS[-1]:
+                builder.update_draft_decode_metadata(metadata)
             out = run(layer, config, metadata, buffers.slots, *(packed(x, step) for x in (q, k, v)))
             check(out, expected(q, *stored, step, causal=causal, **rules))
 
@@ -171,6 +172,36 @@ def test_chunked_local_attention(config):
     out = run(layer, config, metadata, buffers.slots, *(packed(x, step) for x in (q, k, v)))
     chunks = (0, slice(16)), (0, slice(16, 20)), (1, slice(9))
     check(out, [plain_attention(q[x], k[x], v[x], SCALE) for x in chunks])
+
+
+def test_each_kind_of_layer_has_one_schedule_in_each_pass(config):
+    """A runner passes over a step once more to capture it, and the graph must make its own."""
+    windows = (None, 7, None, 7)
+    layers = [
+        make(config, prefix=f"layers.{index}", per_layer_sliding_window=window)
+        for index, window in enumerate(windows)
+    ]
+    q, k, v = sequences()
+    step, buffers = [(0, 30), (0, 1)], Buffers()
+    buffers.fill(step)
+
+    def schedules_of_a_pass():
+        for layer, window in zip(layers, windows, strict=True):
+            out = run(layer, config, metadata, buffers.slots, *(packed(x, step) for x in (q, k, v)))
+            check(out, expected(q, k, v, step, window=window))
+        return seen.schedules[-len(layers) :]
+
+    with watching() as seen:
+        for layer in layers:
+            bind_cache(layer)
+            builder = builder_of(layer, config)
+        metadata = builder.build(0, buffers.common())
+        first, second = schedules_of_a_pass(), schedules_of_a_pass()
+        builder.update_draft_decode_metadata(metadata)
+        assert schedules_of_a_pass() == [None] * len(layers)
+    assert first[:2] == first[2:]
+    assert second[:2] == second[2:]
+    assert len({*first, *second}) == 4
 
 
 def test_a_step_reads_no_value_on_the_host(config):

@@ -1,5 +1,6 @@
 """What vLLM's GPU runners ask of FOVEATE_MLA, and its CPU runner doesn't."""
 
+import copy
 import math
 from types import SimpleNamespace
 
@@ -9,6 +10,7 @@ from vllm.model_executor.layers.attention import MLAAttention
 from vllm.v1.attention.backends.mla.prefill import MLAPrefillBackendEnum
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
+import foveate
 from layers import (
     PAGE,
     PAGES,
@@ -58,12 +60,13 @@ def test_one_capture_serves_later_steps(config, cache_dtype):
 
     buffers = Buffers()
     buffers.fill(STEPS[0])
-    with watching():
+    with watching() as seen:
         builder = builder_of(layer, config)
         metadata = builder.build_for_cudagraph_capture(buffers.common())
         for step in STEPS:
             buffers.fill(step)
-            builder.update_draft_decode_metadata(metadata)
+            if step is STEPS[-1]:
+                builder.update_draft_decode_metadata(metadata)
             latent, rotary = packed(k, step).split([RANK, ROTARY], -1)
             layer.impl.do_kv_cache_update(
                 latent[:, 0], rotary, written, buffers.slots, cache_dtype, layer._k_scale
@@ -75,6 +78,9 @@ def test_one_capture_serves_later_steps(config, cache_dtype):
                 for i, (first, end) in enumerate(step)
             ]
             check(out, parts)
+    *scheduled, drafted = seen.schedules
+    assert len(set(scheduled)) == len(STEPS) - 1
+    assert drafted is None
 
 
 def test_a_drafters_block_sees_all_of_itself(config):
@@ -84,10 +90,39 @@ def test_a_drafters_block_sees_all_of_itself(config):
     buffers.fill(step)
     with watching():
         metadata = builder_of(layer, config).build(0, buffers.common(causal=False))
-        out, _ = layer.impl.forward_mqa(packed(q, step), cache, metadata, layer)
+        halves = packed(q, step).split([RANK, ROTARY], -1)
+        out, _ = layer.impl.forward_mqa(halves, cache, metadata, layer)
     k = cache[buffers.pages].view(ROWS, -1, 1, RANK + ROTARY)
     parts = [
         plain_attention(q[i, first:end], k[i, :end], k[i, :end, :, :RANK], SCALE, causal=False)
+        for i, (first, end) in enumerate(step)
+    ]
+    check(out, parts)
+
+
+@pytest.mark.parametrize(
+    ("run", "step"), [(1, [(20, 24), (0, 2), (0, 1)]), (4, [(23, 24), (1, 2), (30, 31)])]
+)
+def test_ranks_that_take_runs_of_keys_in_turn(config, run, step):
+    """One layer plays each rank, with the metadata that vLLM's builder would give it."""
+    config.parallel_config = copy.copy(config.parallel_config)
+    config.parallel_config.cp_kv_cache_interleave_size = run
+    layer, buffers, ranks, results = make(config), Buffers(), 3, []
+    q, k = torch.randn(ROWS, 32, HEADS, RANK + ROTARY), torch.randn(ROWS, 32, 1, RANK + ROTARY)
+    buffers.fill(step)
+    for rank in range(ranks):
+        layer.impl.dcp_world_size, layer.impl.dcp_rank = ranks, rank
+        own = (torch.arange(32) // run % ranks == rank).nonzero()[:, 0]
+        cache = torch.full((PAGES, PAGE, RANK + ROTARY), math.nan)
+        cache[buffers.pages[:, 0], : len(own)] = k[:, own, 0]
+        with watching():
+            metadata = builder_of(layer, config).build(0, buffers.common())
+            totals = metadata.decode.dcp_tot_seq_lens = metadata.decode.seq_lens
+            metadata.decode.seq_lens = (own < totals[:, None]).sum(1, dtype=torch.int32)
+            results.append(layer.impl.forward_mqa(packed(q, step), cache, metadata, layer))
+    out, _ = foveate.merge([out for out, _ in results], [lse.T for _, lse in results])
+    parts = [
+        plain_attention(q[i, first:end], k[i, :end], k[i, :end, :, :RANK], SCALE)
         for i, (first, end) in enumerate(step)
     ]
     check(out, parts)

@@ -107,7 +107,6 @@ def reasons(name, capability=(9, 0), **changes):
         ({"use_sparse": True}, "sparse"),
         ({"use_mm_prefix": True}, "multimodal"),
         ({"use_rswa": True}, "R-SWA"),
-        ({"use_dcp": True}, "DCP"),
         ({"use_pcp": True}, "PCP"),
         ({"capability": (7, 0), "dtype": torch.float16}, "compute capability"),
         ({"capability": (7, 5)}, "bfloat16 needs"),
@@ -116,6 +115,11 @@ def reasons(name, capability=(9, 0), **changes):
 def test_what_is_declined(name, changes, reason):
     assert reasons(name) == ""
     assert reason in reasons(name, **changes)
+
+
+def test_only_latent_attention_takes_decode_context_parallelism():
+    assert "DCP" in reasons("FOVEATE", use_dcp=True)
+    assert reasons("FOVEATE_MLA", use_dcp=True) == ""
 
 
 def test_the_wrong_name_is_told_the_right_one():

@@ -14,6 +14,7 @@ class Seen:
     over_cache: list = field(default_factory=list)
     causal_over_tokens: list = field(default_factory=list)
     full_over_tokens: list = field(default_factory=list)
+    schedules: list = field(default_factory=list)  # of each call over a cache, or None
 
     def has_mixed_step(self):
         return any(1 in lengths and max(lengths) > 1 for lengths in self.over_cache)
@@ -21,7 +22,7 @@ class Seen:
 
 def variant(q, k, v, options):
     """What chooses a call's GPU kernels, beside its sizes."""
-    given = frozenset(x for x in options if options[x] is not None) - {"out"}
+    given = frozenset(x for x in options if options[x] is not None) - {"out", "schedule"}
     flags = options["causal"], options["batch_invariant"], v.data_ptr() == k.data_ptr()
     return q.dtype, k.dtype, q.size(-1), v.size(-1), given, flags
 
@@ -49,6 +50,8 @@ def watching():
                 plain = seen.causal_over_tokens if options["causal"] else seen.full_over_tokens
                 calls = seen.over_cache if lengths else plain
                 calls.append(options["cu_seqlens_q"].diff().tolist())
+                if lengths:
+                    seen.schedules.append(options.get("schedule"))
             return real[name](q, k, v, *lengths, **options)
 
         return call

@@ -12,6 +12,7 @@ from pathlib import Path
 from foveate import __version__
 from foveate._aot.errors import BuildError
 from foveate._aot.tool import SDK, release
+from foveate._aot.variant import Variant
 
 # What src/api/embedded_edition.cpp declares. The assembler reads the two files.
 _DATA = """\
@@ -92,6 +93,7 @@ def files_of(
     for suffix in (".h", ".hpp"):
         header = _renamed((SDK / f"foveate{suffix}").read_text(), namespace)
         texts[f"include/{namespace}/{namespace}{suffix}"] = header
+    texts[f"include/{namespace}/sparse.h"] = _renamed((SDK / "sparse.h").read_text(), namespace)
     library = {f"lib/lib{namespace}.so": _link(namespace, variants, bundle)}
     return library | {path: text.encode() for path, text in texts.items()}
 
@@ -102,10 +104,16 @@ def _renamed(text: str, namespace: str) -> str:
 
 
 def _link(namespace: str, variants: Collection[tuple[str, str]], bundle: bytes) -> bytes:
-    api = re.findall(r"^FOVEATE_API [^(]*?(\w+)\(", (SDK / "foveate.h").read_text(), re.MULTILINE)
+    headers = (SDK / "foveate.h").read_text() + (SDK / "sparse.h").read_text()
+    api = re.findall(r"^FOVEATE_API [^(]*?(\w+)\(", headers, re.MULTILINE)
     exported = {name: _renamed(name, namespace) for name in api}
     on_cpu = any(architecture == "cpu" for architecture, _ in variants)
-    overrides = ["embedded_edition"] if on_cpu else ["embedded_edition", "without_cpu"]
+    sparse = any(Variant.parse(text).module in release().sparse_modules for _, text in variants)
+    overrides = [
+        "embedded_edition",
+        *([] if sparse else ["without_sparse"]),
+        *([] if on_cpu else ["without_cpu"]),
+    ]
     options = [
         f"-soname=lib{namespace}.so",
         "--version-script=exports.map",

@@ -6,6 +6,7 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -18,6 +19,7 @@ from foveate._aot.variant import Value, Variant
 FORMAT = 1
 MOST_VARIANTS = 1000
 MERGE = "merge"  # the one module without variants
+BLOCK_MASK = "block_mask"  # whose variants have a graph, and nothing else
 
 _LARGEST_DIM = 65536
 _DTYPES = ("fp16", "bf16", "fp32", "fp8")
@@ -145,9 +147,18 @@ class _Section:
 
         return self.items(key, f"one or more of {', '.join(choices)}", convert)
 
+    def graph(self, key: str, given: object) -> str:
+        """The library checks what it says. Without white space, it is one word of a variant."""
+        text = "".join(given.split()) if isinstance(given, str) else ""
+        if not re.fullmatch(r"[a-z][a-z0-9_.,;()]*", text):
+            self.fail(key, f"{shown(given)} isn't the text of an expression graph")
+        return text
+
     def values(self, key: Key) -> tuple[Value, ...]:
         if key.kind == "dtype":
             return self.names(key.name, _DTYPES, spellings.dtype)
+        if key.kind == "graph":
+            return self.items(key.name, "the text of each graph", partial(self.graph, key.name))
         sized = key.kind == "size"
         hint = f"whole numbers from 1 to {_LARGEST_DIM}" if sized else "true, false or both"
 
@@ -210,7 +221,11 @@ def _table(
                 section.fail("architectures", f'"{name}" isn\'t among those at the top of the file')
         chosen = tuple(name for name in chosen if name in own)
 
-    required = () if modules == (MERGE,) else ("dtype", "head_dim")
+    required = [] if set(modules) <= {MERGE, BLOCK_MASK} and modules else ["dtype", "head_dim"]
+    if set(modules) - {MERGE} == {BLOCK_MASK}:
+        required = ["graph"]
+    elif "graph" not in section.given:  # This table is for the other modules.
+        modules = tuple(name for name in modules if name != BLOCK_MASK)
     values = {
         name: section.values(key)
         for name, key in keys.items()
@@ -226,6 +241,10 @@ def _table(
             )
         if key.needs and True not in values.get(key.needs, ()):
             section.fail(name, f"has no effect without {key.needs} = [true]")
+    for name, key in keys.items():
+        needed = True in values.get(key.needs, ()) and not key.modules.isdisjoint(modules)
+        if key.kind == "size" and needed and name not in values:
+            section.fail(name, f"missing; {key.needs} = [true] needs it")
     return Table(section.place, chosen, modules, values)
 
 
@@ -240,13 +259,22 @@ def _check_size(top: _Section, tables: Sequence[Table]) -> None:
 
 
 def _text(module: str, values: dict[str, Value]) -> str:
-    if "head_dim" in values:
+    if module in release().keys["value_dim"].modules:
         values.setdefault("value_dim", values["head_dim"])
     for key in release().keys.values():
         if key.needs and not values.get(key.needs):
             values.pop(key.name, None)
     if values.get("dtype") == "fp32":  # where every bias is in the inputs' dtype
         values.pop("fp32_bias", None)
+    if values.get("dtype") == "fp8":  # and so is every cache here
+        values.pop("fp8_cache", None)
+    if values.get("scaled_rows"):  # which say all there is to say about a row
+        for name in ("fp8_cache", "fnuz", "values_in_keys"):
+            values.pop(name, None)
+    if values.get("total_seqlens"):  # which takes none, though by default a table lists both
+        values["window"] = False
+    if values.get("graph") and "packed" in values:  # likewise
+        values["packed"] = False
     return str(Variant(module, {name: values[name] for name in release().keys if name in values}))
 
 

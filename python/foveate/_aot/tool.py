@@ -34,6 +34,7 @@ class Release:
     sources: str
     architectures: tuple[str, ...]
     modules: tuple[str, ...]
+    sparse_modules: frozenset[str]
     keys: dict[str, Key]
     openmp: str
 
@@ -49,11 +50,12 @@ class Kernel:
 @functools.cache
 def release() -> Release:
     told = json.loads(_call("describe"))
-    keys = [Key(**key | {"modules": frozenset(key["modules"].split())}) for key in told["keys"]]
+    keys = [Key(**key | {"modules": frozenset(key["modules"])}) for key in told["keys"]]
     return Release(
         told["sources"],
         ("cpu", *told["gpus"]),
         tuple(told["modules"]),
+        frozenset(told["sparse_modules"]),
         {key.name: key for key in keys},
         told["openmp"],
     )

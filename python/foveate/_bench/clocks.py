@@ -17,7 +17,7 @@ _LONG_SAMPLES = 3
 _REST_SECONDS = 0.05
 _FLUSH_BYTES = 256 << 20  # several times any GPU's L2 cache
 _HEAD_START_CYCLES = 4_000_000
-_HOST_CALLS = 500  # few enough to fit CUDA's launch queue, where a full one would block the host
+_HOST_CALLS = 150  # few enough to fit CUDA's launch queue, where a full one would block the host
 
 
 def gpu_clock(call: Callable[[], object]) -> list[float]:

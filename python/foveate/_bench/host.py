@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 import foveate
-from foveate._bench import peers
+from foveate._bench import peers, serving_peers
 from foveate._bench.clocks import host_clock
-from foveate._bench.race import Contender, race
+from foveate._bench.race import REFERENCE, Contender, race
 from foveate._bench.results import OURS, Case, Timings
+from foveate._bench.serving import our_call
+from foveate._bench.steps import Request, Step, Tensors, decoding
 
 
 def host(device: torch.device) -> list[Case]:
@@ -22,10 +24,19 @@ def host(device: torch.device) -> list[Case]:
             contenders[name] = partial(function, q, kv, kv)
         return race(contenders, host_clock)
 
+    mixed = [Request(256, 256), *decoding([128] * 7)]
     return [
         Case("host", "tiny call", partial(measure, native=False)),
         Case("host", "tiny call, foveate.attention", partial(measure, native=True)),
+        Case("host", "tiny paged step, scheduled", partial(_paged_step, device, decoding([128]))),
+        Case("host", "mixed paged step, scheduled", partial(_paged_step, device, mixed)),
     ]
+
+
+def _paged_step(device: torch.device, requests: list[Request]) -> Timings:
+    tensors = Tensors(Step("", requests, page_size=16), device)
+    contenders: dict[str, Contender] = {**serving_peers.calls(tensors), OURS: our_call(tensors)}
+    return race({**contenders, REFERENCE: lambda: torch.cat(tensors.reference())}, host_clock)
 
 
 def _bare_sdpa(q: Tensor, kv: Tensor) -> Contender:

@@ -6,7 +6,8 @@ Each row is one layer's attention: packed queries over a paged cache, as a graph
 import random
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -98,29 +99,33 @@ def _measure(step: Step, device: torch.device, clock: Clock) -> Timings:
         # Each is checked alone: in a norm of the batch, a prompt would hide a wrong decoded token.
         return replayed(lambda: call().split(step.queries), device)
 
-    calls = {**serving_peers.calls(tensors), OURS: _ours(tensors)}
+    calls = {**serving_peers.calls(tensors), OURS: our_call(tensors)}
     contenders = {name: by_request(call) for name, call in calls.items()}
     tolerance = _FP8_TOLERANCE if step.fp8 else TOLERANCE
     return race({**contenders, REFERENCE: tensors.reference}, clock, tolerance=tolerance)
 
 
-def _ours(tensors: Tensors) -> Callable[[], Tensor]:
+def our_call(tensors: Tensors) -> Callable[[], Tensor]:
+    """Like a peer, it makes its schedule in its first call, which is never timed."""
     step = tensors.step
-    return partial(
-        foveate.attention_with_cache,
-        tensors.q,
-        tensors.k,
-        tensors.v,
-        tensors.lengths,
-        page_table=tensors.table,
-        cu_seqlens_q=tensors.offsets,
-        max_seqlen_q=max(step.queries),
-        window=step.reach,
-        sinks=tensors.sinks,
-        k_scale=tensors.k_scale,
-        v_scale=tensors.v_scale,
-        batch_invariant=step.invariant,
-    )
+    arguments = tensors.q, tensors.k, tensors.v, tensors.lengths
+    options: dict[str, Any] = {
+        "page_table": tensors.table,
+        "cu_seqlens_q": tensors.offsets,
+        "max_seqlen_q": max(step.queries),
+        "window": step.reach,
+        "sinks": tensors.sinks,
+        "k_scale": tensors.k_scale,
+        "v_scale": tensors.v_scale,
+        "batch_invariant": step.invariant,
+    }
+
+    @cache
+    def scheduled() -> Callable[[], Tensor]:
+        schedule = foveate.schedule(*arguments, **options)
+        return partial(foveate.attention_with_cache, *arguments, **options, schedule=schedule)
+
+    return lambda: scheduled()()
 
 
 def _ragged(count: int) -> list[Request]:

@@ -16,13 +16,13 @@ class Axes(NamedTuple):
 
 _PLANE = Axes(4, 0, 1, shares_batch=True, shares_heads=True, grouped=True)
 _ANY_BATCH = {
-    **dict.fromkeys(("mask", "bias"), _PLANE),
+    **dict.fromkeys(("mask", "bias", "dbias"), _PLANE),
     **dict.fromkeys(("q_scale", "k_scale", "v_scale"), _PLANE._replace(rank=2)),
     **dict.fromkeys(("seqlens_q", "seqlens_k"), Axes(1, 0)),
     **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k", "dropout_state", "mask_summary"), Axes(1)),
     "alibi_slopes": Axes(2, 0, 1, shares_batch=True),
     "key_mask": Axes(2, 0, shares_batch=True),
-    "sinks": Axes(1, None, 0),
+    **dict.fromkeys(("sinks", "dsinks"), Axes(1, None, 0)),
     "weights": Axes(4, 0, 1),
 }
 
@@ -30,9 +30,9 @@ _ANY_BATCH = {
 def _table(rows: Axes, statistics: Axes) -> dict[str, Axes]:
     return {
         **_ANY_BATCH,
-        **dict.fromkeys(("q", "out", "dout", "out_residual"), rows),
-        **dict.fromkeys(("k", "v"), rows._replace(grouped=True)),
-        **dict.fromkeys(("lse", "dlse"), statistics),
+        **dict.fromkeys(("q", "dq", "out", "dout", "out_residual"), rows),
+        **dict.fromkeys(("k", "v", "dk", "dv"), rows._replace(grouped=True)),
+        **dict.fromkeys(("lse", "dlse", "max_scores"), statistics),
         "qkv": Axes(rows.rank + 1, 0, rows.rank - 1),
         "kv": Axes(rows.rank + 1, 0, rows.rank - 1, grouped=True),
         "key_scores": statistics._replace(grouped=True),

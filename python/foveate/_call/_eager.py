@@ -3,14 +3,17 @@
 The dispatcher alone takes about as long as a small call, so plain eager calls go around it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from foveate import _native
+
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+DUAL_LEVEL = 0  # PyTorch has no other
 _STRIDED = torch.strided
 # It may be unable to trace the question whether a torch.func transform is active.
 _OLDER_DYNAMO = torch.__version__ < "2.11"
@@ -19,17 +22,24 @@ _OLDER_DYNAMO = torch.__version__ < "2.11"
 is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
 
 
-def is_direct(tensors: Iterable[Any]) -> bool:
-    """Whether nothing watches PyTorch's calls, and each tensor's memory holds its values."""
-    if (
+def is_watched() -> bool:
+    """Whether a compiler, mode or transform needs to see PyTorch's calls."""
+    return (
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
-        or forward_ad._current_level >= 0  # The ops refuse a tangent, which would else be lost.
-    ):
+        or forward_ad._current_level >= 0  # Only the ops see a tangent.
+    )
+
+
+def is_direct(tensors: Collection[Any]) -> bool:
+    """Whether nothing watches, and each tensor's memory holds its values."""
+    if is_watched():
         return False
+    if _native.are_plain(tensors):  # the same question, in a third of the time
+        return True
     for tensor in tensors:
         if (
             type(tensor) not in _PLAIN_TYPES
@@ -69,11 +79,33 @@ def refuse_derivatives(named: dict[str, Tensor], reason: str) -> None:
             raise ValueError(
                 f"{name} requires a gradient, but {reason}; detach it, or use torch.no_grad()"
             )
-        refuse_tangent(name, tensor, reason)
+        if forward_ad._current_level >= 0:
+            refuse_tangent(name, tensor, reason)
+
+
+def op_is_in_forward_mode() -> bool:
+    """A compiled graph enters the mode without telling Python, but `torch.func.jvp` shows."""
+    if forward_ad._current_level >= 0:
+        return True
+    innermost = torch._C._functorch.peek_interpreter_stack()
+    return innermost is not None and innermost.key() == torch._C._functorch.TransformType.Jvp
+
+
+def has_tangent(tensor: Tensor) -> bool:
+    """Only in forward mode."""
+    return forward_ad.unpack_dual(tensor, level=DUAL_LEVEL).tangent is not None
+
+
+def refuse_compiled_duals(tensors: Iterable[Tensor]) -> None:
+    """The ops wouldn't notice these. Unless it must make one graph, Dynamo then runs the call."""
+    if forward_ad._current_level >= 0 and torch.compiler.is_compiling() and not is_transformed():
+        for tensor in tensors:
+            refuse_tangent("an input", tensor, "a compiled graph can take one only by torch.func")
 
 
 def refuse_tangent(name: str, tensor: Tensor, reason: str) -> None:
-    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+    """Only in forward mode."""
+    if has_tangent(tensor):
         raise NotImplementedError(f"{name} has a forward mode tangent, but {reason}")
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -18,6 +18,9 @@ BACKENDS = ("auto", "cpu", "hopper", "portable")
 _SCHEDULES = ("auto", "single_tile", "static_persistent", "dynamic_persistent")
 # What attention_with_cache calls these operands of the C API.
 CACHE_ARGUMENTS = {"k": "k_cache", "v": "v_cache", "k_new": "k", "v_new": "v"}
+
+# The output, the LSE, the weights and the largest scores.
+Results = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,14 +80,22 @@ def weights_shape(q: Tensor, operands: Operands, lengths: Sequence[int]) -> list
 def allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
     """It serves fake tensors too, so an op's two kernels agree on their results."""
     tensor = like.new_empty(size=shape, dtype=dtype)  # by keyword, which PyTorch parses faster
+    return tensor if _forced.poison is None else poisoned(tensor)
+
+
+def poisoned(tensor: Tensor) -> Tensor:
     if _forced.poison is not None:
         tensor.fill_(_forced.poison if tensor.is_floating_point() else 127)
     return tensor
 
 
-def allocate_out(q: Tensor, v: Tensor) -> Tensor:
+def is_like_its_out(q: Tensor, v: Tensor) -> bool:
     alike = q.ndim == v.ndim > 0 and q.shape[-1] == v.shape[-1] and q.dtype not in _operands.FP8
-    if alike and q.is_contiguous() and _forced.poison is None:
+    return alike and q.is_contiguous()
+
+
+def allocate_out(q: Tensor, v: Tensor, surely_like_q: bool = False) -> Tensor:
+    if (surely_like_q or is_like_its_out(q, v)) and _forced.poison is None:
         return torch.empty_like(q)  # which PyTorch does faster
     return allocate(q, out_shape(q, v), out_dtype(q))
 
@@ -108,19 +119,21 @@ def forward(
     want_lse: bool,
     weights_lengths: Sequence[int] | None,
     out: Tensor | None = None,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """Returns the output, the LSE and the weights for the `inputs` q, k and v."""
+) -> Results:
+    """The `inputs` are q, k and v."""
     q, k, v = inputs
     if out is None:
         out = allocate_out(q, v)
     tensors = {"q": q, "k": k, "v": v, "out": out, **operands}
-    lse = weights = None
+    lse = weights = max_scores = None
+    if options.max_scores:
+        tensors["max_scores"] = max_scores = allocate_lse(q)
     if weights_lengths is not None:
         tensors["weights"] = weights = allocate(q, weights_shape(q, operands, weights_lengths))
     if want_lse or weights is not None:
         tensors["lse"] = lse = allocate_lse(q)
     _run(tensors, options, ("q", "k", "v"), ("out", "out_residual"))
-    return out, lse, weights
+    return out, lse, weights, max_scores
 
 
 def forward_into(
@@ -130,7 +143,7 @@ def forward_into(
     options: Options,
     want_lse: bool,
     weights_lengths: Sequence[int] | None,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
+) -> Results:
     """`forward`, into a tensor of the caller's."""
     q, k, v = inputs
     _outputs.check_apart(out, {"q": q, "k": k, "v": v, **operands})
@@ -170,13 +183,28 @@ def backward(
     return [tensors.get(f"d{name}") for name in _operands.LEARNED]
 
 
+def tangent(tensors: Operands, options: Options) -> tuple[Tensor, Tensor]:
+    """Returns the tangents of the output and the LSE."""
+    q, out = tensors["q"], tensors["out"]
+    results = {"dout": allocate(out, out.shape), "dlse": allocate_lse(q)}
+    options = options._replace(splits=0, batch_invariant=False, tangent=True)
+    read = ("q", "k", "v", "dq", "dk", "dv", "out", "out_residual")
+    _run(tensors | results, options, read, ("dout",))
+    return results["dout"], results["dlse"]
+
+
 def forward_with_cache(
     inputs: Sequence[Tensor], out: Tensor, operands: Operands, options: Options, want_lse: bool
 ) -> Tensor | None:
     """Appends to the caches, fills `out` and returns the LSE. `inputs` are q and the caches."""
+    return run_on_cache(cache_tensors(inputs, out, operands), options, want_lse)
+
+
+def cache_tensors(inputs: Sequence[Tensor], out: Tensor, operands: Operands) -> Operands:
+    """The library gets no values that are the keys' first columns."""
     q, k, v = inputs
     tensors = {"q": q, "k": k, "out": out, **operands}
-    if not _layout.is_first_columns(v, k):
+    if v.data_ptr() != k.data_ptr() or not _layout.is_first_columns(v, k):
         tensors["v"] = v
     elif "v_new" in tensors and "k_new" in tensors:
         v_new = tensors.pop("v_new")
@@ -186,11 +214,20 @@ def forward_with_cache(
                 "v_cache is a view of k_cache's first columns, but v is not such a view of k; "
                 "expected one, or None"
             )
+    return tensors
+
+
+def run_on_cache(
+    tensors: Operands,
+    options: Options,
+    want_lse: bool,
+    run: Callable[[Operands, Options, Sequence[str], Sequence[str]], None] | None = None,
+) -> Tensor | None:
     lse = None
     if want_lse:
-        tensors["lse"] = lse = allocate_lse(q)
+        tensors["lse"] = lse = allocate_lse(tensors["q"])
     try:
-        _run(tensors, options, ("q",), ("out",))
+        (run or _run)(tensors, options, ("q", "q_rope"), ("out",))
     except (ValueError, TypeError, NotImplementedError) as error:
         message = re.sub(r"\b[kv](_new)?\b", lambda name: CACHE_ARGUMENTS[name[0]], str(error))
         error.args = (message,)
@@ -198,11 +235,33 @@ def forward_with_cache(
     return lse
 
 
+def fill_schedule(
+    inputs: Sequence[Tensor], out: Tensor, operands: Operands, options: Options, want_lse: bool
+) -> Tensor:
+    """Fills the `step_schedule` of that call of `forward_with_cache`, or a new one."""
+    filled = []
+
+    def fill(tensors: Operands, options: Options, *copied: Sequence[str]) -> None:
+        place = place_of("q", tensors["q"])
+        rest = (options, *place, _forced.backend, _forced.schedule, bool(warm_ups), _schedule_room)
+        try:
+            filled.append(_native.fill_schedule(tensors, *rest))
+        except _native.LayoutError:
+            tensors = _layout.with_whole_queries(tensors)
+            names = [name for some in copied for name in some]
+            stand_ins = _layout.with_aligned_layouts(tensors, names, allocate)
+            filled.append(_native.fill_schedule(stand_ins, *rest))
+
+    run_on_cache(cache_tensors(inputs, out, operands), options, want_lse, fill)
+    return filled[0]
+
+
 def _run(tensors: Operands, options: Options, read: Sequence[str], written: Sequence[str]) -> None:
     """Only a bias and the tensors named in `read` and `written` may be copied for their layout."""
     try:
         _run_in_place(tensors, options)
     except _native.LayoutError:
+        tensors = _layout.with_whole_queries(tensors)
         _layout.run_aligned(
             lambda new: _run_in_place(new, options), tensors, read, written, allocate
         )
@@ -234,6 +293,10 @@ def place_of(name: str, tensor: Tensor) -> tuple[int, int, int]:
     if tensor.is_cpu:
         return -1, 0, torch.get_num_threads()
     raise NotImplementedError(f"{name} is on {tensor.device}; expected the CPU or a CUDA device")
+
+
+def _schedule_room(like: Tensor, size: int) -> Tensor:
+    return allocate(like, (size,), torch.int8)
 
 
 def _workspace(like: Tensor, size: int) -> Tensor:

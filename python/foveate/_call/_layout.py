@@ -7,8 +7,9 @@ from torch import Tensor
 
 from foveate._call._operands import Operands
 
-_ALIGNMENT = 16  # bytes
+ALIGNMENT = 16  # bytes
 _ROW_AXIS = -3
+_ROPE_START = 8  # on a GPU, q has a multiple of this many columns beside q_rope
 
 _Allocate = Callable[[Tensor, Sequence[int], torch.dtype], Tensor]
 
@@ -33,11 +34,29 @@ def run_aligned(
         else:
             padded.copy_(tensor)
     # A bias may have any strides, but those that a kernel moves in tiles need an aligned start.
-    if "bias" in tensors and tensors["bias"].data_ptr() % _ALIGNMENT != 0:
+    if "bias" in tensors and tensors["bias"].data_ptr() % ALIGNMENT != 0:
         replaced["bias"] = tensors["bias"].clone()
     run(replaced)
     for tensor, padded in copies_back:
         tensor.copy_(padded)
+
+
+def with_aligned_layouts(tensors: Operands, names: Sequence[str], allocate: _Allocate) -> Operands:
+    """The layouts that `run_aligned` would give, without the data."""
+    misaligned = [name for name in names if name in tensors and not _is_aligned(tensors[name])]
+    return tensors | {name: _aligned_like(tensors[name], allocate) for name in misaligned}
+
+
+def with_whole_queries(tensors: Operands) -> Operands:
+    """Moves `q_rope` into `q` if no kernel could start it there.
+
+    That changes the plan. So only a shape may decide it, which the calls of a schedule share.
+    """
+    if "q_rope" not in tensors or tensors["q"].size(-1) % _ROPE_START == 0:
+        return tensors
+    joined = dict(tensors)
+    joined["q"] = torch.cat((joined["q"], joined.pop("q_rope")), -1)
+    return joined
 
 
 def is_first_columns(part: Tensor, whole: Tensor) -> bool:
@@ -58,22 +77,24 @@ def empty_in_layout_of(query: Tensor, dim_v: int, dtype: torch.dtype) -> Tensor:
     return torch.empty_like(query, dtype=dtype)
 
 
-def _is_aligned(tensor: Tensor) -> bool:
-    """Whether rows are contiguous, start on 16-byte lines, and step along the length."""
+def has_aligned_rows(shape: Sequence[int], strides: Sequence[int], element_size: int) -> bool:
+    """Whether rows are contiguous, lie whole 16-byte lines apart, and step along the length."""
     steps = {
-        axis: tensor.stride(axis) * tensor.element_size()
-        for axis in range(-tensor.dim(), -1)
-        if tensor.size(axis) > 1
+        axis: strides[axis] * element_size for axis in range(-len(shape), -1) if shape[axis] > 1
     }
     return (
-        tensor.stride(-1) == 1
-        and tensor.data_ptr() % _ALIGNMENT == 0
-        and all(step % _ALIGNMENT == 0 for step in steps.values())
+        tuple(strides[-1:]) == (1,)
+        and all(step % ALIGNMENT == 0 for step in steps.values())
         and steps.get(_ROW_AXIS) != 0
     )
 
 
+def _is_aligned(tensor: Tensor) -> bool:
+    rows = has_aligned_rows(tensor.shape, tensor.stride(), tensor.element_size())
+    return rows and tensor.data_ptr() % ALIGNMENT == 0
+
+
 def _aligned_like(tensor: Tensor, allocate: _Allocate) -> Tensor:
     *outer, dim = tensor.shape
-    pitch = dim + -dim % (_ALIGNMENT // tensor.element_size())
+    pitch = dim + -dim % (ALIGNMENT // tensor.element_size())
     return allocate(tensor, (*outer, pitch), tensor.dtype)[..., :dim]

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from foveate._call import _eager
 
@@ -78,6 +79,15 @@ def translated(operands: Operands, q: Tensor, k: Tensor) -> Operands:
     return {**operands, **changed} if changed else operands
 
 
+def need_no_translation(operands: Operands) -> bool:
+    """The binding itself gives a scale or the slopes their first axes."""
+    return not any(name in operands for name in _BROADCAST) and all(
+        table.dtype == torch.float32 and (table.dim() > 0 or name in SCALES)
+        for name, table in operands.items()
+        if name in _TABLE_RANKS
+    )
+
+
 def check_plane(name: str, tensor: Tensor, q: Tensor, k: Tensor, operands: Operands) -> None:
     """What the library can't check of a mask or bias, as it sees only `broadcast_view` of it."""
     _check_one_reading(name, tensor, q, k, operands)
@@ -89,8 +99,9 @@ def broadcast_view(tensor: Tensor) -> Tensor:
     tensor = _with_rank(tensor, BROADCAST_RANK)
     if not _expanded_axes(tensor):
         return tensor
-    if tensor.requires_grad and torch.compiler.is_compiling() and _eager.is_transformed():
-        # Dynamo can't map a Function. Equal maxima share their gradient too.
+    mapped = torch.compiler.is_compiling() and _eager.is_transformed()
+    if tensor.requires_grad and (mapped or forward_ad._current_level >= 0):
+        # Dynamo can't map a Function, or take its jvp. Equal maxima share their gradient too.
         return tensor.amax(_expanded_axes(tensor), keepdim=True)
     narrowed: Tensor = _Narrow.apply(tensor) if tensor.requires_grad else _narrow(tensor)  # type: ignore[no-untyped-call]
     return narrowed

@@ -32,6 +32,11 @@ class Options(NamedTuple):
     batch_invariant: bool
     rotary_interleaved: bool
     keep: int = 0
+    max_seqlen_q: int = 0
+    key_stride: int = 1
+    key_offset: int = 0
+    max_scores: bool = False  # whether forward returns them
+    tangent: bool = False  # whether this is that pass
 
 
 def make_options(
@@ -45,6 +50,7 @@ def make_options(
     splits: int | None = None,
     batch_invariant: bool = False,
     rotary_interleaved: bool = False,
+    max_seqlen_q: int | Tensor | None = None,
 ) -> Options:
     left, right = (UNBOUNDED, UNBOUNDED) if window is None else window_bounds("window", window)
     return Options(
@@ -59,6 +65,15 @@ def make_options(
         _AUTOMATIC if splits is None else min(positive_integer("splits", splits), LARGEST_INT32),
         bool(batch_invariant),
         bool(rotary_interleaved),
+        0,
+        0 if max_seqlen_q is None else query_hint(max_seqlen_q),
+    )
+
+
+def with_shard(options: Options, stride: int, offset: int) -> Options:
+    """The C API would take a stride of 0 for its default."""
+    return options._replace(
+        key_stride=at_least_one("key_stride", stride), key_offset=integer("key_offset", offset)
     )
 
 
@@ -85,10 +100,18 @@ def at_least_one(name: str, value: int) -> int:
 
 
 def check_length_hints(max_seqlen_q: object, max_seqlen_k: object = None) -> None:
-    """The kernels find the true lengths themselves, so they never read a hint's value."""
+    """The kernels find the true lengths themselves, so any value will do."""
     for name, hint in (("max_seqlen_q", max_seqlen_q), ("max_seqlen_k", max_seqlen_k)):
         if hint is not None and not isinstance(hint, (int, Tensor, Integral, torch.SymInt)):
             raise TypeError(f"{name} is {hint!r}; expected an integer, a tensor or None")
+
+
+def query_hint(max_seqlen_q: object) -> int:
+    """0, for unknown, if it is a tensor: reading that would wait for its device."""
+    if type(max_seqlen_q) is int or isinstance(max_seqlen_q, torch.SymInt):
+        return cast(int, max_seqlen_q)
+    check_length_hints(max_seqlen_q)
+    return int(max_seqlen_q) if isinstance(max_seqlen_q, Integral) else 0
 
 
 def dropout_rate(name: str, rate: float) -> float:

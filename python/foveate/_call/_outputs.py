@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from foveate import _native
 from foveate._call import _eager
 
 
@@ -14,6 +15,8 @@ def refuse_derivatives(out: Tensor, inputs: Mapping[str, Tensor]) -> None:
 
 def check_apart(out: Tensor, inputs: Mapping[str, Tensor]) -> None:
     """The library notices only a shared first address."""
+    if _native.lie_apart(out, inputs.values()):
+        return
     for name, tensor in inputs.items():
         if torch._C._is_alias_of(out, tensor) and _may_overlap(out, tensor):  # type: ignore[attr-defined]
             raise ValueError(f"out shares its memory with {name}; expected a tensor of its own")

@@ -11,7 +11,7 @@ from foveate._call._axes import Axes
 from foveate._call._operands import Operands
 
 _LENGTHS = ("cu_seqlens_q", "cu_seqlens_k", "seqlens_q", "seqlens_k")
-_ANY_LAYOUT = ("q", "k", "v", "dout", "mask", "bias")
+_ANY_LAYOUT = ("q", "k", "v", "dq", "dk", "dv", "dout", "mask", "bias", "dbias")
 
 # Gives each result under the name of a tensor that has its axes.
 Run = Callable[[Operands], Operands]
@@ -37,7 +37,9 @@ def run_all(run: Run, samples: Samples) -> Operands:
     table = _axes.PACKED if "cu_seqlens_q" in tensors else _axes.DENSE
     drops = "dropout_state" in tensors
     # A sink belongs to a head. Dropout's bits follow the fold, so both passes must choose alike.
-    by_heads = "sinks" in tensors and (drops or "sinks" in (*mapped, *samples.wanted))
+    by_heads = "sinks" in tensors and (
+        drops or not {"sinks", "dsinks"}.isdisjoint((*mapped, *samples.wanted))
+    )
     if (
         samples.size == 0
         or (drops and "dropout_state" not in mapped)  # No two heads of a call get the same bits.

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveate._torch import _cache, _imports, _ops, _schema
+from foveate._torch import _cache, _imports, _ops, _schema, _tangents
+
+_DERIVATIVES = (_ops.backward_op, _tangents.tangent_op)  # five products each
 
 
 def register() -> None:
@@ -18,7 +20,7 @@ def register() -> None:
 
 
 def _register_formulas(flop_counter: Any) -> None:
-    for op in (_ops.forward_op, _ops.into_op, _ops.backward_op, _cache.read_op, _cache.append_op):
+    for op in (_ops.forward_op, _ops.into_op, *_DERIVATIVES, _cache.read_op, _cache.append_op):
         formula = functools.partial(_flops, op)
         flop_counter.register_flop_formula(op.overloadpacket, get_raw=True)(formula)
 
@@ -46,7 +48,7 @@ def _flops(op: Any, *arguments: Any, out_val: object = None, **keywords: Any) ->
     named = _schema.by_name(op, arguments) | keywords
     q = named["q"]
     dim, dim_v = q.size(-1), named["v" if "v" in named else "out"].size(-1)
-    columns = 3 * dim + 2 * dim_v if op is _ops.backward_op else dim + dim_v
+    columns = 3 * dim + 2 * dim_v if op in _DERIVATIVES else dim + dim_v
     queries = _lengths(q, named["cu_seqlens_q"], named["seqlens_q"])
     if "k_cache" in named:
         keys = _cached_lengths(named, len(queries))

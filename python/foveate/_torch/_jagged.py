@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveate._call import _eager, _operands
+from foveate._call import _eager, _launch, _operands
 from foveate._call._operands import Operands
 from foveate._call._options import Options
 
@@ -23,23 +23,31 @@ def any_jagged(values: Iterable[object]) -> bool:
 
 
 def attend(
-    attend_packed: Callable[..., tuple[Tensor, Tensor | None, Tensor | None]],
+    attend_packed: Callable[..., _launch.Results],
     sources: Operands,
     operands: Operands,
     options: Options,
     want_lse: bool,
     out: Any,
-) -> tuple[Tensor, Tensor | None, None]:
+) -> _launch.Results:
     for name in _LENGTHS:
         if name in operands:
             raise ValueError(f"{name} is given, but jagged tensors have their own; expected None")
     values, packing = unpack(sources)
     q: Any = next(iter(sources.values()))
     buffer = None if out is None else _tokens_of_out(out, q)
-    result, lse, _ = attend_packed(values, operands | packing, options, want_lse, None, buffer)
-    if want_lse and lse is not None:
-        lse = pack_like(q, lse, 2) if is_jagged(q) else lse.unflatten(1, q.shape[:2]).movedim(1, 0)
-    return pack_like(q, result) if out is None else out, lse if want_lse else None, None
+    arguments = (values, operands | packing, options, want_lse, None, buffer)
+    result, lse, _, max_scores = attend_packed(*arguments)
+
+    def by_sequence(rows: Tensor | None) -> Tensor | None:
+        if rows is None:
+            return None
+        return (
+            pack_like(q, rows, 2) if is_jagged(q) else rows.unflatten(1, q.shape[:2]).movedim(1, 0)
+        )
+
+    result = pack_like(q, result) if out is None else out
+    return result, by_sequence(lse if want_lse else None), None, by_sequence(max_scores)
 
 
 def unpack(sources: Operands) -> tuple[list[Tensor], Operands]:

@@ -31,16 +31,17 @@ def forward(
     options: Options,
     weights_lengths: Sequence[int] | None,
     keeps: bool = False,
-) -> tuple[Tensor, Tensor, Tensor | None, Operands]:
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, Operands]:
     """`_launch.forward`, as an op. Last comes what it kept, if asked to or if backward may run."""
     # Under vmap, a tensor doesn't say whether it requires a gradient.
     hidden = _eager.is_transformed() and torch.is_grad_enabled() and inputs[0].dtype not in FP8
     keeps = keeps or hidden or _eager.needs_autograd([*inputs, *operands.values()])
     lengths = _two_lengths(weights_lengths)
-    out, lse, weights, *kept = forward_op(
-        *inputs, *lengths, *TAIL.flatten(operands, options), keeps
+    out, lse, weights, *kept, max_scores = forward_op(
+        *inputs, *lengths, *TAIL.flatten(operands, options), keeps, options.max_scores
     )
-    return out, lse, None if weights_lengths is None else weights, _named(kept)
+    weights = None if weights_lengths is None else weights
+    return out, lse, weights, max_scores if options.max_scores else None, named_kept(kept)
 
 
 def forward_into(
@@ -49,14 +50,14 @@ def forward_into(
     operands: Operands,
     options: Options,
     weights_lengths: Sequence[int] | None,
-) -> tuple[Tensor, Tensor, Tensor | None]:
+) -> _launch.Results:
     """`_launch.forward_into`, as an op."""
-    if _eager.is_transformed():
-        result, lse, weights, _ = forward(inputs, operands, options, weights_lengths)
-        return _outputs.copy_into(out, result), lse, weights
+    if _eager.is_transformed() or options.max_scores:
+        result, lse, weights, max_scores, _ = forward(inputs, operands, options, weights_lengths)
+        return _outputs.copy_into(out, result), lse, weights, max_scores
     lengths = _two_lengths(weights_lengths)
     lse, weights = into_op(out, *inputs, *lengths, *TAIL.flatten(operands, options))
-    return out, lse, None if weights_lengths is None else weights
+    return out, lse, None if weights_lengths is None else weights, None
 
 
 def backward(
@@ -79,7 +80,7 @@ def backward(
 
     # Made again rather than saved, as most callers only look at the weights.
     operands = {name: x for name, x in operands.items() if name not in KEPT}
-    _, lse, weights, _ = forward(inputs, operands, options, dweights.shape[-2:])
+    _, lse, weights, _, _ = forward(inputs, operands, options, dweights.shape[-2:])
     assert weights is not None
     more = _weights.gradients(inputs, weights, lse, dweights, operands, options)
     return [
@@ -92,13 +93,13 @@ def _two_lengths(weights_lengths: Sequence[int] | None) -> Sequence[int | None]:
     return (None, None) if weights_lengths is None else (*weights_lengths, 0, 0)[:2]
 
 
-def _named(kept: Sequence[Tensor]) -> Operands:
+def named_kept(kept: Sequence[Tensor]) -> Operands:
     return {name: x for name, x in zip(KEPT, kept, strict=True) if x.dim() > 1}
 
 
-def _keeps(tail: Sequence[Any]) -> bool:
-    """The forward op's last argument, which the dispatcher leaves out when it is False."""
-    return any(tail[TAIL.options_end :])
+def _flags(tail: Sequence[Any]) -> Sequence[bool]:
+    """The forward op's last two arguments, which the dispatcher leaves out when they are False."""
+    return (*tail[TAIL.options_end :], False, False)[:2]
 
 
 def _forward(
@@ -106,9 +107,11 @@ def _forward(
 ) -> tuple[Tensor, ...]:
     lengths = None if len_q is None else (len_q, len_k)
     operands, options = TAIL.unflatten(tail)
-    kept = _launch.allocate_kept(q, v) if _keeps(tail) else {}
-    results = _launch.forward((q, k, v), {**operands, **kept}, options, True, lengths)
-    return _or_empty(q, (*results, *map(kept.get, KEPT)))
+    keeps, wants_max = _flags(tail)
+    kept = _launch.allocate_kept(q, v) if keeps else {}
+    options = options._replace(max_scores=wants_max)
+    *results, max_scores = _launch.forward((q, k, v), operands | kept, options, True, lengths)
+    return _or_empty(q, (*results, *map(kept.get, KEPT), max_scores))
 
 
 def _fake_forward(
@@ -116,10 +119,13 @@ def _fake_forward(
 ) -> tuple[Tensor, ...]:
     operands, _ = TAIL.unflatten(tail)
     _schema.check_one_device({"q": q, "k": k, "v": v, **operands})
+    keeps, wants_max = _flags(tail)
     out = q.new_empty(_launch.out_shape(q, v), dtype=_launch.out_dtype(q))
     shape = [0] if len_q is None else _launch.weights_shape(q, operands, (len_q, len_k))
-    kept = _launch.allocate_kept(q, v) if _keeps(tail) else {}
-    return _or_empty(q, (out, _launch.allocate_lse(q), q.new_empty(shape), *map(kept.get, KEPT)))
+    kept = _launch.allocate_kept(q, v) if keeps else {}
+    max_scores = _launch.allocate_lse(q) if wants_max else None
+    results = (out, _launch.allocate_lse(q), q.new_empty(shape), *map(kept.get, KEPT), max_scores)
+    return _or_empty(q, results)
 
 
 def _into(
@@ -127,7 +133,7 @@ def _into(
 ) -> tuple[Tensor, ...]:
     lengths = None if len_q is None else (len_q, len_k)
     results = _launch.forward_into(out, (q, k, v), *TAIL.unflatten(tail), True, lengths)
-    return _or_empty(q, results[1:])
+    return _or_empty(q, results[1:3])
 
 
 def _fake_into(out: Tensor, q: Tensor, *rest: Any) -> tuple[Tensor, ...]:
@@ -158,13 +164,13 @@ def _or_empty(q: Tensor, results: Sequence[Tensor | None]) -> tuple[Tensor, ...]
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     q, k, v, weights_len_q, _, *tail = inputs
-    out, lse, weights, *kept = output
+    out, lse, weights, *kept, max_scores = output
     operands, ctx.options = TAIL.unflatten(tail)
-    operands.update(_named(kept))
+    operands.update(named_kept(kept))
     ctx.names = tuple(operands)
     ctx.save_for_backward(q, k, v, out, lse, *operands.values())
     ctx.set_materialize_grads(False)
-    ctx.mark_non_differentiable(*kept, *([weights] if weights_len_q is None else []))
+    ctx.mark_non_differentiable(*kept, max_scores, *([weights] if weights_len_q is None else []))
 
 
 def _differentiate(
@@ -191,7 +197,10 @@ def _differentiate(
 _INPUTS = (
     f"Tensor q, Tensor k, Tensor v, SymInt? weights_len_q, SymInt? weights_len_k, {TAIL.schema()}"
 )
-_FORWARD = f"({_INPUTS}, bool keeps=False) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+_FORWARD = (
+    f"({_INPUTS}, bool keeps=False, bool max_scores=False) "
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
+)
 _BACKWARD = (
     "(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor dout, Tensor? dlse, "
     f"bool want_dbias, bool want_dsinks, bool want_dkey_scores, {_BACKWARD_TAIL.schema()}) "

@@ -29,8 +29,8 @@ def attend(
     want_lse: bool,
     weights_lengths: Sequence[int] | None = None,
     out: Tensor | None = None,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """Returns the output, the LSE at least if it is wanted, and the weights if they have lengths.
+) -> _launch.Results:
+    """The results have the LSE at least if it is wanted, and the weights if they have lengths.
 
     The weights are the softmax's own, with the sign bit set where dropout dropped one. Dropout
     draws its state unless `operands` has a `dropout_state`.
@@ -49,6 +49,7 @@ def attend(
             operands = _operands.with_scale_tensors(operands, sources[0])
             return attend(sources, operands, options, want_lse, weights_lengths, out)
         _operands.require_tensors({**_by_name(sources), **operands, **_operands.given(out=out)})
+        _eager.refuse_compiled_duals(tensors)
     if sources[0].dtype in _operands.FP8:
         _eager.refuse_derivatives(
             {**_by_name(sources), **operands}, "FP8 inputs have no derivative"
@@ -58,7 +59,7 @@ def attend(
     if operands or options.dropout:
         operands = _prepared(operands, options, sources)
 
-    results: tuple[Tensor, Tensor | None, Tensor | None]
+    results: _launch.Results
     if out is not None:
         if not direct or _eager.needs_autograd(tensors):
             _outputs.refuse_derivatives(out, {**_by_name(sources), **operands})
@@ -68,7 +69,7 @@ def attend(
         else:
             results = _ops.forward_into(*arguments, weights_lengths)
     elif not direct:
-        results = _ops.forward(_split(sources), operands, options, weights_lengths)[:3]
+        results = _ops.forward(_split(sources), operands, options, weights_lengths)[:4]
     elif _eager.needs_autograd(tensors):
         learned = map(operands.get, LEARNED)
         results = _Attention.apply(operands, options, weights_lengths, *learned, *sources)  # type: ignore[no-untyped-call]
@@ -129,19 +130,22 @@ class _Attention(torch.autograd.Function):
         options: Options,
         weights_lengths: Sequence[int] | None,
         *tensors: Tensor,
-    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    ) -> _launch.Results:
         sources = tensors[len(LEARNED) :]
         q, k, v = _split(sources)
         operands = {**operands, **_launch.allocate_kept(q, v)}
-        out, lse, weights = _launch.forward((q, k, v), operands, options, True, weights_lengths)
+        results = _launch.forward((q, k, v), operands, options, True, weights_lengths)
+        out, lse, _, max_scores = results
+        if max_scores is not None:
+            ctx.mark_non_differentiable(max_scores)
         ctx.options, ctx.names = options, tuple(operands)
         ctx.save_for_backward(out, lse, *operands.values(), *sources)
         ctx.set_materialize_grads(False)
-        return out, lse, weights
+        return results
 
     @staticmethod
     def backward(
-        ctx: Any, dout: Tensor | None, dlse: Tensor | None, dweights: Tensor | None
+        ctx: Any, dout: Tensor | None, dlse: Tensor | None, dweights: Tensor | None, _: None
     ) -> tuple[Tensor | None, ...]:
         out, lse, *saved = ctx.saved_tensors
         operands, sources = dict(zip(ctx.names, saved, strict=False)), saved[len(ctx.names) :]

@@ -5,6 +5,8 @@ arguments that have defaults, and by results.
 """
 
 import dataclasses
+import functools
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -23,9 +25,20 @@ _OPTIONS = (
     "bool deterministic, float softcap, float dropout, SymInt splits, bool batch_invariant, "
     "bool rotary_interleaved, SymInt keep"
 )
+_FIRST_OPTIONS = _OPTIONS.count(",") + 1
+# The later fields of Options, which an op has only if it names them among its `added`.
+_LATER_OPTIONS = {
+    "max_seqlen_q": "SymInt max_seqlen_q=0",
+    "key_stride": "SymInt key_stride=1",
+    "key_offset": "SymInt key_offset=0",
+    "max_scores": "bool max_scores=False",
+}
 RULE_OPERANDS = ("alibi_slopes", "bias", "mask", "mask_summary", "sinks")
 
 _library = torch.library.Library("foveate", "FRAGMENT")
+# What an op does when an argument has a tangent. A rule takes the op's autograd kernel for primal
+# values, and the arguments. An op without one refuses.
+forward_mode_rules: dict[Any, Callable[..., Any]] = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,21 +46,23 @@ class Tail:
     """An op's last arguments: each operand that it may take, then the fields of Options."""
 
     names: tuple[str, ...]
-    added: tuple[str, ...] = ()  # operands that came after the op's release, and so stand last
+    added: tuple[str, ...] = ()  # what came after the op's release, and so stands last
 
     @property
     def options_end(self) -> int:
-        return len(self.names) + len(Options._fields)
+        return len(self.names) + _FIRST_OPTIONS
 
     def schema(self) -> str:
         first = (f"Tensor? {name}" for name in self.names)
-        return ", ".join([*first, _OPTIONS, *(f"Tensor? {name}=None" for name in self.added)])
+        last = (_LATER_OPTIONS.get(name, f"Tensor? {name}=None") for name in self.added)
+        return ", ".join([*first, _OPTIONS, *last])
 
     def flatten(self, operands: Operands, options: Options) -> tuple[Any, ...]:
         for name in operands:
             if name not in self.names and name not in self.added:
                 raise ValueError(f"{name} is given, but has no meaning in this call")
-        return (*map(operands.get, self.names), *options, *map(operands.get, self.added))
+        last = [getattr(options, x) if x in _LATER_OPTIONS else operands.get(x) for x in self.added]
+        return (*map(operands.get, self.names), *options[:_FIRST_OPTIONS], *last)
 
     def unflatten(self, arguments: Sequence[Any]) -> tuple[Operands, Options]:
         """The dispatcher leaves out the last arguments where they have their defaults."""
@@ -56,7 +71,8 @@ class Tail:
             *zip(self.added, arguments[self.options_end :], strict=False),
         ]
         operands = {name: tensor for name, tensor in named if tensor is not None}
-        return operands, Options(*arguments[len(self.names) : self.options_end])
+        later: dict[str, Any] = {x: operands.pop(x) for x in _LATER_OPTIONS if x in operands}
+        return operands, Options(*arguments[len(self.names) : self.options_end], **later)
 
 
 def register(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -106,17 +122,31 @@ def register_derivative(
         inner = autograd.make_autograd_impl(op, autograd.Info(backward, setup_context))
         transformed = _at_one_level(op, backward, setup_context)
 
-    def kernel(keys: Any, *arguments: Any) -> Any:
-        if forward_ad._current_level >= 0:
-            for name, argument in zip(names, arguments, strict=False):
-                for item in argument if isinstance(argument, list) else [argument]:
-                    if isinstance(item, Tensor):
-                        _eager.refuse_tangent(name, item, "Foveate has only reverse mode")
+    def in_reverse_mode(keys: Any, *arguments: Any) -> Any:
         if torch._C._are_functorch_transforms_active():
             return transformed(keys, *arguments)
         return inner(keys, *arguments)
 
-    _library.impl(op, kernel, "Autograd", with_keyset=True)
+    def kernel(keys: Any, *arguments: Any) -> Any:
+        if _eager.op_is_in_forward_mode():
+            for name, argument in zip(names, arguments, strict=False):
+                for item in argument if isinstance(argument, list) else [argument]:
+                    if not isinstance(item, Tensor):
+                        continue
+                    if op in forward_mode_rules and _eager.has_tangent(item):
+                        primal = functools.partial(in_reverse_mode, keys)
+                        return forward_mode_rules[op](primal, arguments)
+                    _eager.refuse_tangent(name, item, "this function has only reverse mode")
+        return in_reverse_mode(keys, *arguments)
+
+    _library.impl(op, _hidden_from_dynamo(kernel), "Autograd", with_keyset=True)
+
+
+def _hidden_from_dynamo(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """After a graph break it would compile the kernel's own frame, where it sees no tangent."""
+    # Its first call imports Dynamo, which is slow.
+    disabled = torch._disable_dynamo(kernel)  # type: ignore[attr-defined]
+    return lambda *arguments: (disabled if "torch._dynamo" in sys.modules else kernel)(*arguments)
 
 
 def _at_one_level(
@@ -160,7 +190,7 @@ def _at_one_level(
 
 
 def refuse_second_derivative(*_: object) -> NoReturn:
-    """The derivative of a backward op. Silence would give a wrong zero."""
+    """Either derivative of a backward or tangent op. Silence would give a wrong zero."""
     raise NotImplementedError("Foveate has no second derivative of attention")
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from foveate._call import _axes, _operands, _outputs
+from foveate._call import _axes, _launch, _operands, _outputs
 from foveate._call._axes import Axes
 from foveate._call._operands import Operands
 from foveate._call._options import Options
@@ -38,14 +38,14 @@ class _Plan(NamedTuple):
 
 
 def attend(
-    attend_locally: Callable[..., tuple[Tensor, Tensor | None, Tensor | None]],
+    attend_locally: Callable[..., _launch.Results],
     sources: Operands,
     operands: Operands,
     options: Options,
     want_lse: bool,
     weights_lengths: Sequence[int] | None,
     out: Tensor | None,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
+) -> _launch.Results:
     table = _axes.PACKED if "cu_seqlens_q" in operands else _axes.DENSE
     _check_tensors(sources, operands, table)
     plan = _make_plan(sources, table)
@@ -60,7 +60,7 @@ def attend(
         local["dropout_state"] = _own_state(local.get("dropout_state"), parts[0].device, plan)
     local_out = None if out is None else _local_out(out, table["out"], plan)
 
-    result, lse, weights = attend_locally(
+    result, lse, weights, max_scores = attend_locally(
         parts, local, options, want_lse, weights_lengths, local_out
     )
     if out is not None and not torch.compiler.is_compiling():
@@ -69,6 +69,7 @@ def attend(
         _joined(result, table["out"], plan) if out is None else out,
         _joined(lse, table["lse"], plan) if want_lse and lse is not None else None,
         None if weights is None else _joined(weights, table["weights"], plan),
+        None if max_scores is None else _joined(max_scores, table["max_scores"], plan),
     )
 
 

@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 
 from foveate._call import _eager
 from foveate._call._operands import KEPT, LEARNED, Operands
-from foveate._torch import _batching, _dropout, _merge_ops, _ops, _schema
+from foveate._torch import _batching, _dropout, _merge_ops, _ops, _schema, _tangents
 
 # From the number of samples, the mapped axes and the op's arguments, to its results and their axes.
 _Rule = Callable[[int, Sequence[Any], Sequence[Any]], tuple[Any, Any]]
@@ -19,6 +19,7 @@ _Rule = Callable[[int, Sequence[Any], Sequence[Any]], tuple[Any, Any]]
 def register() -> None:
     forward_rules: dict[Any, _Rule] = {
         _ops.forward_op: _forward,
+        _tangents.tangent_op: functools.partial(_attention, _tangents.tangent_op, ("out", "lse")),
         _merge_ops.forward_op: functools.partial(_merge, _merge_ops.forward_op),
         _dropout.copy_op: lambda count, axes, arguments: (_dropout.copy_op(*arguments), axes[0]),
     }
@@ -63,7 +64,7 @@ def _level_of(tensor: Tensor) -> int:
 
 
 def _forward(count: int, axes: Sequence[Any], arguments: Sequence[Any]) -> tuple[Any, Any]:
-    names = ("out", "lse", "weights", *KEPT)
+    names = ("out", "lse", "weights", *KEPT, "max_scores")
     return _attention(_ops.forward_op, names, count, axes, arguments)
 
 

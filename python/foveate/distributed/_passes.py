@@ -9,6 +9,7 @@ import contextlib
 from collections.abc import Callable, Generator, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from foveate._call import _launch
@@ -31,6 +32,12 @@ class _Job(NamedTuple):
     inputs: Sequence[Tensor]
     operands: Operands
     options: Options
+
+
+def _copy_all(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+    """Fills the first of each pair. On a GPU, contiguous ones share a launch."""
+    if pairs:
+        torch._foreach_copy_([to for to, _ in pairs], [source for _, source in pairs])
 
 
 class Passes:
@@ -166,10 +173,14 @@ class Passes:
             [(x.user, mine[x.rows]) for x in step.given if x.user != rank for mine in own],
             [(x.owner, room[x.gathered]) for x in step.taken if x.owner != rank for room in keys],
         )
-        for move in step.taken:
-            if move.owner == rank:
-                for room, mine in zip(keys, own, strict=True):
-                    room[move.gathered].copy_(mine[move.rows])
+        _copy_all(
+            [
+                (room[move.gathered], mine[move.rows])
+                for move in step.taken
+                if move.owner == rank
+                for room, mine in zip(keys, own, strict=True)
+            ]
+        )
         return keys, wait
 
     def room_for_keys(self, call: Call) -> list[Tensor]:
@@ -205,15 +216,16 @@ class _Returns:
             if move.owner != self._rank
             for x in gradients
         ]
-        receives, inboxes = [], []
+        receives, inboxes, own = [], [], []
         for move in step.given:
             for index, inbox in enumerate(self._inboxes[move.piece]):
                 inboxes.append(inbox)
                 room = inbox.room_for(move.rows)
                 if move.user == self._rank:
-                    room.copy_(gradients[index][move.gathered])
+                    own.append((room, gradients[index][move.gathered]))
                 else:
                     receives.append((move.user, room))
+        _copy_all(own)
         started = (self._links.start(sends, receives), inboxes)
         self._await()
         self._pending = started

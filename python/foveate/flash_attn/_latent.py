@@ -12,6 +12,8 @@ from foveate._call._operands import FP8, Operands
 
 def join(q: Tensor, k: Tensor, v: Tensor, qv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Gives q, k and v for plain attention."""
+    if q.dtype in FP8:
+        raise NotImplementedError("qv is not supported with FP8 queries, except on a cache")
     _check_qv(q, v, qv)
     return torch.cat([qv, q], dim=-1), torch.cat([v, k], dim=-1), v
 
@@ -19,7 +21,7 @@ def join(q: Tensor, k: Tensor, v: Tensor, qv: Tensor) -> tuple[Tensor, Tensor, T
 def join_cache(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, qv: Tensor, operands: Operands
 ) -> tuple[Tensor, Tensor, Tensor, Operands]:
-    """Gives q, both caches and the operands for plain attention. No cache is copied."""
+    """Gives q, both caches and the operands for plain attention. No cache or query is copied."""
     _check_qv(q, v_cache, qv)
     cache = _spanning_view(v_cache, k_cache)
     if cache is None:
@@ -40,12 +42,12 @@ def join_cache(
     operands = dict(operands)
     if "k_new" in operands:
         operands["k_new"] = _joined(operands.pop("v_new"), operands["k_new"])
-    return _joined(qv, q), cache, cache[..., : v_cache.size(-1)], operands
+    if q.size(-1) > 0:
+        operands["q_rope"] = q
+    return qv, cache, cache[..., : v_cache.size(-1)], operands
 
 
 def _check_qv(q: Tensor, v: Tensor, qv: Tensor) -> None:
-    if q.dtype in FP8:
-        raise NotImplementedError("qv is not supported with FP8 queries")
     shape = (*q.shape[:-1], v.size(-1))
     if qv.shape != shape:
         raise ValueError(f"qv has shape {tuple(qv.shape)}; expected {shape}")

@@ -51,6 +51,9 @@ def _flash_attn_forward(
     num_splits: int = 1,
     pack_gqa: bool | None = None,
     sm_margin: int = 0,
+    cp_world_size: int = 1,
+    cp_rank: int = 0,
+    cp_tot_seqused_k: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Any of the public functions' forward passes. With a cache, `seqused_k` has its lengths.
 
@@ -69,12 +72,15 @@ def _flash_attn_forward(
     operands |= given(q_scale=q_descale, k_scale=k_descale, v_scale=v_descale)
     of_cache = new_keys(k_new, v_new, cu_seqlens_k_new)
     of_cache |= given(page_table=page_table, cache_rows=kv_batch_idx, leftpad=leftpad_k)
-    of_cache |= given(rotary_cos=rotary_cos, rotary_sin=rotary_sin)
+    of_cache |= given(rotary_cos=rotary_cos, rotary_sin=rotary_sin, total_seqlens=cp_tot_seqused_k)
+    options = on_rank(options, cp_world_size, cp_rank)
 
     only_q_packed = cu_seqlens_q is not None and cu_seqlens_k is None
-    if of_cache or only_q_packed or q.dtype != k.dtype:  # The last is an FP8 cache.
+    sharded = options.key_stride != 1
+    if of_cache or only_q_packed or sharded or q.dtype != k.dtype:  # The last is an FP8 cache.
         operands |= of_cache | given(rotary_positions=seqlens_rotary)
-        options = options._replace(rotary_interleaved=bool(rotary_interleaved))
+        hint = _options.query_hint(max_seqlen_q)
+        options = options._replace(rotary_interleaved=bool(rotary_interleaved), max_seqlen_q=hint)
         results = attend_to_cache((q, k, v), qv, seqused_k, operands, options, True)
         inputs = [q, k, v, *given(qv=qv).values(), *operands.values()]
         out, lse = _shared.without_backward("a cache", inputs, *results)
@@ -124,6 +130,15 @@ def new_keys(k: Tensor | None, v: Tensor | None, offsets: Tensor | None) -> Oper
     return given(k_new=k, v_new=v, cu_seqlens_new=None if k is None else offsets)
 
 
+def on_rank(options: Options, world_size: int, rank: int) -> Options:
+    """Under context parallelism, the ranks take a sequence's keys in turn."""
+    if world_size == 1 and rank == 0:
+        return options
+    if not 0 <= _options.integer("cp_rank", rank) < _options.integer("cp_world_size", world_size):
+        raise ValueError(f"cp_rank is {rank}; expected one of the cp_world_size, {world_size}")
+    return _options.with_shard(options, world_size, rank)
+
+
 def attend(
     sources: Sequence[Tensor],
     operands: Operands,
@@ -136,7 +151,7 @@ def attend(
     if out is not None or not isinstance(q, Tensor) or _launch.out_dtype(q) == q.dtype:
         return _routing.attend(sources, operands, options, want_lse, None, out)[:2]
     with torch.no_grad():
-        out, lse, _ = _routing.attend(sources, operands, options, want_lse)
+        out, lse, _, _ = _routing.attend(sources, operands, options, want_lse)
     return _shared.without_backward("FP8 inputs", [*sources, *operands.values()], out, lse)
 
 
@@ -151,8 +166,6 @@ def attend_to_cache(
 ) -> tuple[Tensor, Tensor | None]:
     """`inputs` are q and the two caches."""
     q, k_cache, v_cache = inputs
-    if "q_scale" in operands:
-        _options.unsupported("q_descale with a cache")
     if "rotary_cos" not in operands:
         operands = {name: x for name, x in operands.items() if name != "rotary_positions"}
         options = options._replace(rotary_interleaved=False)

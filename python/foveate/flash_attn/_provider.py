@@ -88,7 +88,7 @@ def _forward(
     value: Tensor,
     cum_seq_q: Tensor | None,
     cum_seq_k: Tensor | None,
-    _max_q: int,
+    max_q: int,
     _max_k: int,
     dropout_p: float,
     is_causal: bool,
@@ -118,6 +118,7 @@ def _forward(
     state = query.new_empty(2, dtype=torch.int64)
     if block_table is not None:
         operands["cache_seqlens"] = _shared.pop_paged_lengths(operands, options)
+        options = options._replace(max_seqlen_q=_options.query_hint(max_q))
         _, lse = _cache.attend(query, key, value, operands, options, True, out)
     else:
         if options.dropout:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from foveate._call._operands import Operands, require_tensors
-from foveate._call._options import Options
+from foveate._call._options import Options, query_hint
 from foveate._torch import _routing
 from foveate.flash_attn import _shared
 from foveate.flash_attn._shared import Length
@@ -26,7 +26,7 @@ def attend(
 ) -> Any:
     """Gives the output, or a tuple of it, the LSE and `S_dmask`. `max_seqlens` if packed."""
     if not return_attn_probs:
-        return run(sources, operands, options, False, None)[0]
+        return run(sources, operands, options, False, None, max_seqlens)[0]
     return attend_in_full(sources, operands, options, True, max_seqlens)
 
 
@@ -43,7 +43,7 @@ def attend_in_full(
         require_tensors({"q": sources[0], "k": sources[-1]})
         len_q, len_k = max_seqlens or (sources[0].size(1), sources[-1].size(1))
         lengths = int(len_q), int(len_k)
-    out, lse, weights = run(sources, operands, options, True, lengths)
+    out, lse, weights = run(sources, operands, options, True, lengths, max_seqlens)
     assert lse is not None
     # A jagged `out` has no `new_empty`.
     empty = torch.empty(0, dtype=out.dtype, device=out.device)
@@ -61,11 +61,14 @@ def run(
     options: Options,
     want_lse: bool,
     weights_lengths: tuple[int, int] | None,
+    max_seqlens: tuple[Length, Length] | None = None,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """`_routing.attend`, which here also takes pages, and then gives no weights."""
     if "page_table" not in operands:
-        return _routing.attend(sources, operands, options, want_lse, weights_lengths)
+        return _routing.attend(sources, operands, options, want_lse, weights_lengths)[:3]
 
+    if max_seqlens is not None:
+        options = options._replace(max_seqlen_q=query_hint(max_seqlens[0]))
     operands = dict(operands)
     lengths = _shared.pop_paged_lengths(operands, options)
     q, k, v = sources

@@ -30,6 +30,7 @@ def options(
     attention_chunk: int = 0,
     num_splits: int = 0,
     rotary_interleaved: bool = False,
+    max_seqlen_q: Length | None = None,
 ) -> Options:
     # The defaults go around the helpers, whose calls would show in a small problem's host time.
     return _options.make_options(
@@ -43,6 +44,7 @@ def options(
         None if num_splits == 0 else _unless_off(num_splits),
         num_splits == 1,  # how callers ask for batch invariance
         rotary_interleaved,
+        max_seqlen_q,
     )
 
 

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveate._call import _options
 from foveate._call._operands import Operands, given
 from foveate._call._options import Options
 from foveate._merge import merge
@@ -154,14 +153,16 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
     sinks: Tensor | None = None,
     out: Tensor | None = None,
+    cp_world_size: int = 1,
+    cp_rank: int = 0,
+    cp_tot_seqused_k: Tensor | None = None,
 ) -> Any:
     """Appends k and v to the caches in place, then attends to the caches. It has no backward.
 
-    The caches may be FP8, with `k_descale` and `v_descale` of shape (batch, kv_heads). Gives the
+    The caches may be FP8, and then q too, each with a descale of shape (batch, kv_heads). Gives the
     output; or with `return_softmax_lse` a tuple of it, the LSE, and two empty tensors in the place
     of FlashAttention's partial results.
     """
-    _options.check_length_hints(max_seqlen_q)
     options = _shared.options(
         softmax_scale,
         causal,
@@ -170,7 +171,9 @@ def flash_attn_with_kvcache(
         attention_chunk=attention_chunk,
         num_splits=num_splits,
         rotary_interleaved=rotary_interleaved,
+        max_seqlen_q=max_seqlen_q,
     )
+    options = _passes3.on_rank(options, cp_world_size, cp_rank)
     operands = _passes3.new_keys(k, v, cu_seqlens_k_new) | given(
         cu_seqlens_q=cu_seqlens_q,
         rotary_cos=rotary_cos,
@@ -183,6 +186,7 @@ def flash_attn_with_kvcache(
         k_scale=k_descale,
         v_scale=v_descale,
         sinks=sinks,
+        total_seqlens=cp_tot_seqused_k,
     )
     out, lse = _passes3.attend_to_cache(
         (q, k_cache, v_cache), qv, cache_seqlens, operands, options, return_softmax_lse, out

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from foveate._attention import attention, attention_with_cache
 from foveate._masks import MaskSummary, summarize_mask
+from foveate._step_schedules import StepSchedules
 from foveate._warm_up import warm_up
 from foveate.sglang import _steps
 from foveate.sglang._steps import Step
@@ -18,11 +19,13 @@ class Attention:
 
     def __init__(self) -> None:
         self._masks: dict[int | None, MaskSummary] = {}  # by window, for one forward pass
+        self._schedules = StepSchedules()  # likewise
         self._warm: set[Hashable] = set()
 
     def start_pass(self) -> None:
-        """Call it inside a capture, so that the graph builds its own masks."""
+        """Call it inside a capture, so that the graph builds its own masks and schedules."""
         self._masks = {}
+        self._schedules = StepSchedules()
 
     def over_cache(
         self,
@@ -49,9 +52,15 @@ class Attention:
                 out[tokens:] = 0
             q = q[:tokens].unflatten(0, shape)
             rules = rules | {"out": out[:tokens].unflatten(0, shape)}
+            if "q_rope" in rules:
+                rules["q_rope"] = rules["q_rope"][:tokens].unflatten(0, shape)
         variant = (layer, *rules)
         rules |= {"page_table": table}
-        self._call(variant, attention_with_cache, q, *caches, step.lengths, **rules)
+        arguments = (q, *caches, step.lengths)
+        if not torch.compiler.is_compiling():  # whose graph would have a size that depends on data
+            group = table is step.table, "mask" in rules, "tail_mask" in rules
+            rules["schedule"] = self._schedules.of_layer(layer, arguments, rules, group)
+        self._call(variant, attention_with_cache, *arguments, **rules)
         return out
 
     def over_prompt(

@@ -79,7 +79,6 @@ class Backend(AttentionBackend):  # type: ignore[misc]
         _support.check_layer(layer, extras)
         step = self.forward_metadata
         assert step is not None
-        q = _joined(q, q_rope, layer.tp_q_head_num)
         k = None if k is None else _joined(k, k_rope, layer.tp_k_head_num)
         rules = _rules_of(layer) | {"sinks": sinks, "batch_invariant": self._invariant}
         pool = self.token_to_kv_pool
@@ -90,6 +89,7 @@ class Backend(AttentionBackend):  # type: ignore[misc]
             whole = step.fresh and not forward_batch.mha_return_lse
             if k is None or v is None or save_kv_cache or not whole:
                 _support.decline("expanded latent attention over cached tokens")
+            q = _joined(q, q_rope, layer.tp_q_head_num)
             return self._attention.over_prompt(layer.layer_id, step, q, k, v, rules).flatten(1)
 
         scales = {}
@@ -102,6 +102,9 @@ class Backend(AttentionBackend):  # type: ignore[misc]
         if step.window_table is not None and pool.layers_mapping[layer.layer_id][1]:
             table = step.window_table
         caches = self._caches_of(layer, latent)
+        q = _by_head(q, layer.tp_q_head_num)
+        if q_rope is not None and q_rope.size(-1) > 0:
+            rules["q_rope"] = _by_head(q_rope, layer.tp_q_head_num)
         out = self._attention.over_cache(layer.layer_id, step, q, caches, table, rules | scales)
         return out.flatten(1)
 
@@ -147,10 +150,14 @@ class DraftBackend:
             backend.init_forward_metadata_in_graph(forward_batch)
 
 
+def _by_head(rows: Tensor, heads: int) -> Tensor:
+    return rows if rows.dim() == 3 else rows.flatten(1).unflatten(1, (heads, -1))
+
+
 def _joined(rows: Tensor, rotated: Tensor | None, heads: int) -> Tensor:
     """(tokens, heads, dim), with the rotated columns last if they came apart."""
-    rows = rows.flatten(1).unflatten(1, (heads, -1)) if rows.dim() != 3 else rows
-    return rows if rotated is None else torch.cat((rows, _joined(rotated, None, heads)), -1)
+    rows = _by_head(rows, heads)
+    return rows if rotated is None else torch.cat((rows, _by_head(rotated, heads)), -1)
 
 
 def _rules_of(layer: Any) -> dict[str, Any]:

@@ -5,7 +5,7 @@ Importing this module doesn't import transformers.
 
 import torch
 
-__all__ = ["register", "use_dynamic_mask_attention"]
+__all__ = ["register", "use_dynamic_mask_attention", "use_sparse_attention"]
 
 _FLOOR = "5.4"
 
@@ -52,4 +52,26 @@ def use_dynamic_mask_attention(model: torch.nn.Module) -> None:
     for layer in layers:
         layer.__class__ = LinearDogeAttention
         assert isinstance(layer, LinearDogeAttention)
+        layer.config._attn_implementation = _calls.NAME
+
+
+def use_sparse_attention(model: torch.nn.Module) -> None:
+    """Switches a model of DeepSeek-V3.2's family, in place, to memory linear in the length.
+
+    Its indexers then run on `foveate.top_keys`, and its attention reads the latents unexpanded. Its
+    parameters and checkpoints stay as they are.
+
+    Args:
+        model: Any module that holds such attention layers.
+    """
+    register()
+    from foveate.transformers import _calls, _sparse_layers
+
+    layers = _sparse_layers.convert(model) if isinstance(model, torch.nn.Module) else []
+    if not layers:
+        raise ValueError(
+            f"model is a {type(model).__name__} without latent attention by an indexer; expected "
+            f"one of transformers' own models of these types: {', '.join(_sparse_layers.FAMILIES)}"
+        )
+    for layer in layers:
         layer.config._attn_implementation = _calls.NAME

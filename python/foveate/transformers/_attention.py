@@ -9,7 +9,16 @@ from transformers.utils.import_utils import is_tracing
 
 from foveate._attention import attention
 from foveate._dynamic_mask import dynamic_mask_attention
-from foveate.transformers import _calls, _layers, _lists, _paged, _patterns
+from foveate.transformers import (
+    _blocks,
+    _calls,
+    _layers,
+    _lists,
+    _paged,
+    _patterns,
+    _sparse_layers,
+    _sparse_lists,
+)
 from foveate.transformers._documents import Documents, Marks
 from foveate.transformers._keywords import Keywords, read_keywords
 from foveate.transformers._masks import LazyMask
@@ -30,6 +39,8 @@ def attend(
     _layers.note_served(type(module))
     lists = _lists.read_lists(module, query, kwargs)
     keywords = read_keywords(module, dropout, scaling, kwargs, lists)
+    if _sparse_layers.is_linear(module):
+        return _sparse_layers.attend(module, query, key, keywords), None
     step = _calls.current_step()
     if step is not None:
         return _paged.attend(step, module, (query, key, value), attention_mask, keywords), None
@@ -74,6 +85,19 @@ def attend(
         results = _attend_packed((q, k, v), documents, documents, options | pattern.rules())
         return _finished(results, keywords.query_sinks, False)
 
+    if pattern.blocks is not None and pattern.build is not None:
+        served = packable and documents is None and options["sinks"] is None
+        if served and pattern.blocks.kv_indices.device == q.device:
+            inputs = (q, pattern.without_padding(k), pattern.without_padding(v))
+            results = _blocks.attend(inputs, pattern.blocks, options)
+            return _finished(results, keywords.query_sinks, False)
+        if pattern.mask is None:
+            pattern.mask = pattern.build()
+
+    if lists is not None and documents is None and not weights:
+        results = _sparse_lists.attend((q, k, v), lists, pattern, bias, options)
+        if results is not None:
+            return _finished(results, keywords.query_sinks, False)
     if documents is not None:  # Weights, biases, lists and masks go by position in the row.
         same = documents.mask(q.size(0), q.size(1), pattern.chunk).to(q.device)
         same = torch.nn.functional.pad(same, (0, k.size(1) - q.size(1)))

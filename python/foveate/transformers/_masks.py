@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
-from foveate.transformers import _calls, _formulas, _layers, _patterns
+from foveate.transformers import _blocks, _calls, _formulas, _layers, _patterns
 from foveate.transformers._documents import Documents
 from foveate.transformers._patterns import Pattern
 
@@ -114,7 +114,11 @@ def make_mask(
     skippable = allow_is_bidirectional_skip and pattern.ruled and pattern.hides_nothing()
     if skippable and call is not None and _layers.any_attends_by_itself(call.classes):
         return None
-    if not pattern.ruled:
+    eager = not plain and not torch.compiler.is_compiling()
+    if not pattern.ruled and eager and pattern.documents is None and pattern.lengths is None:
+        pattern.blocks = _blocks.block_mask_of(mask_function, place, attention_mask)
+        pattern.build = visible
+    if not pattern.ruled and pattern.blocks is None:
         pattern.mask = _within(visible(), pattern.documents)
     build = functools.partial(_additive, visible, pattern.documents, dtype)
     if plain:

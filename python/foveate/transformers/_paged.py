@@ -7,7 +7,7 @@ from torch import Tensor
 
 from foveate._attention import attention, attention_with_cache
 from foveate.transformers._keywords import Keywords
-from foveate.transformers._steps import Step, Store
+from foveate.transformers._steps import Pair, Step, Store
 
 
 # A compiler would copy the whole cache, as the layers' parts are overlapping views of one tensor.
@@ -64,9 +64,7 @@ def _attend_by_pages(
             "page_table": step.block_table[store.group],
         }
     options = options | step.tables[store.group] | {"k": k[:, None], "v": v[:, None]}
-    keys, values = store.pages()
-    out: Tensor = attention_with_cache(q[:, None], keys, values, **options)
-    return out[:, 0]
+    return _attend_in_place(step, store, q[:, None], store.pages(), options)[:, 0]
 
 
 def _attend_by_slots(
@@ -82,8 +80,17 @@ def _attend_by_slots(
         q = q[:, None]  # The decoding kernels take a dense batch.
     else:
         options |= {"cu_seqlens_q": step.offsets_q, "max_seqlen_q": step.longest_q}
-    out: Tensor = attention_with_cache(q, keys, values, **options)
-    return out.flatten(0, -3)
+    return _attend_in_place(step, store, q, (keys, values), options).flatten(0, -3)
+
+
+def _attend_in_place(
+    step: Step, store: Store, q: Tensor, caches: Pair, options: dict[str, Any]
+) -> Tensor:
+    arguments = (q, *caches, options.pop("cache_seqlens"))
+    layer = len(step.written)  # No layer comes twice.
+    schedule = step.schedules.of_layer(layer, arguments, options, store.group)
+    out: Tensor = attention_with_cache(*arguments, **options, schedule=schedule)
+    return out
 
 
 def _slot_table(step: Step, store: Store) -> dict[str, Tensor]:

@@ -1,7 +1,8 @@
 """What a model's mask means, in memory linear in the length."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,9 @@ from foveate.transformers import _documents
 from foveate.transformers._calls import Call
 from foveate.transformers._documents import Documents, Marks
 from foveate.transformers._formulas import Rules
+
+if TYPE_CHECKING:
+    from torch.nn.attention.flex_attention import BlockMask
 
 
 @dataclasses.dataclass
@@ -33,6 +37,8 @@ class Pattern:
     chunk: int | None = None
     ruled: bool = True  # the rules and the padding say everything, and there is no `mask`
     mask: Tensor | None = None  # bool, with four axes
+    blocks: "BlockMask | None" = None  # in place of `mask`, which `build` makes when it must
+    build: Callable[[], Tensor] | None = None
     real: Tensor | None = None  # (batch, len_k), with False for padding, unless lengths say as much
     lengths: Tensor | None = None  # (batch): the keys that may be read
     padding: Tensor | None = None  # like `real`, whatever the lengths say
@@ -43,7 +49,7 @@ class Pattern:
 
     def hides_nothing(self) -> bool:
         parts = (self.window, self.chunk, self.mask, self.padding, self.lengths, self.documents)
-        return not self.causal and all(x is None for x in parts)
+        return not self.causal and self.blocks is None and all(x is None for x in parts)
 
     def arguments(self, device: torch.device) -> dict[str, Any]:
         """Keyword arguments of `attention`, for a batch that isn't packed."""

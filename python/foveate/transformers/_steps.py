@@ -10,6 +10,8 @@ from typing import Any
 from torch import Tensor
 from transformers.generation.continuous_batching import PagedAttentionCache
 
+from foveate._step_schedules import StepSchedules
+
 Pair = tuple[Tensor, Tensor]
 
 
@@ -45,6 +47,7 @@ class Step:
         self.update: Update | None = None
         self.written: set[int] = set()  # layers
         self.tables: dict[int, dict[str, Tensor]] = {}  # what a group's first layer worked out
+        self.schedules = StepSchedules()
 
     def offsets_k(self, window: int | None) -> Tensor:
         if isinstance(self._offsets_k, Tensor):

@@ -1,4 +1,4 @@
-"""Foveate as vLLM's attention back ends FOVEATE and FOVEATE_MLA.
+"""Foveate as vLLM's attention back ends FOVEATE, FOVEATE_MLA and FOVEATE_MLA_SPARSE.
 
 vLLM imports this package once one of them is selected. `_foveate_vllm` registers the names.
 """

@@ -1,7 +1,8 @@
 """The back ends' calls of Foveate.
 
 vLLM captures them in CUDA graphs, and replays those after it has refilled the offsets, lengths and
-page table in place. So nothing here reads a tensor's values, or relies on `longest_query`.
+page table in place. So nothing here reads a tensor's values, or relies on `longest_query`, and a
+step's schedules are made by its layers, inside the graph.
 """
 
 from dataclasses import dataclass
@@ -12,6 +13,10 @@ from torch import Tensor
 from vllm import envs
 
 import foveate
+from foveate._step_schedules import StepSchedules
+
+# Latent attention's may come as their latent and their rotary columns.
+Queries = Tensor | tuple[Tensor, Tensor]
 
 
 class Cache(NamedTuple):
@@ -31,6 +36,7 @@ class Requests(NamedTuple):
     page_table: Tensor
     longest_query: int
     causal: bool
+    schedules: StepSchedules | None = None
 
 
 @dataclass
@@ -47,22 +53,25 @@ class Attention:
         self.batch_invariant: bool = envs.VLLM_BATCH_INVARIANT
 
     def over_cache(
-        self, q: Tensor, cache: Cache, requests: Requests, out: Tensor | None = None
-    ) -> Tensor:
-        result: Tensor = foveate.attention_with_cache(
-            q,
-            cache.keys,
-            cache.values,
-            requests.lengths,
+        self, q: Queries, cache: Cache, requests: Requests, out: Tensor | None = None, **more: Any
+    ) -> Any:
+        """`more` are options of `foveate.attention_with_cache`."""
+        first, last = _parts_of(q)
+        arguments = first, cache.keys, cache.values, requests.lengths
+        options = dict(
             k_scale=cache.k_scale,
             v_scale=cache.v_scale,
             page_table=requests.page_table,
             cu_seqlens_q=requests.offsets,
             max_seqlen_q=requests.longest_query,
             out=out,
+            q_rope=last,
             **self._options(requests.causal),
+            **more,
         )
-        return result
+        if requests.schedules is not None:
+            options["schedule"] = requests.schedules.of_layer(id(self), arguments, options)
+        return foveate.attention_with_cache(*arguments, **options)
 
     def over_tokens(
         self,
@@ -87,11 +96,11 @@ class Attention:
             **self._options(causal),
         )
 
-    def warm_up_over_cache(self, q: Tensor, cache: Cache, causal: bool) -> None:
+    def warm_up_over_cache(self, q: Queries, cache: Cache, causal: bool, **more: Any) -> None:
         """Loads the kernels for tensors of any size that are like these, of one token and page."""
-        offsets = torch.arange(2, dtype=torch.int32, device=q.device)
+        offsets = torch.arange(2, dtype=torch.int32, device=cache.keys.device)
         requests = Requests(offsets, offsets[1:], offsets.new_zeros(1, 1), 1, causal)
-        foveate.warm_up(self.over_cache, q, cache, requests)
+        foveate.warm_up(self.over_cache, q, cache, requests, **more)
 
     def warm_up_over_tokens(self, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> None:
         """Likewise."""
@@ -111,3 +120,9 @@ class Attention:
             "sinks": self.sinks,
             "batch_invariant": self.batch_invariant,
         }
+
+
+def _parts_of(q: Queries) -> tuple[Tensor, Tensor | None]:
+    if isinstance(q, Tensor):
+        return q, None
+    return q[0], q[1] if q[1].size(-1) > 0 else None

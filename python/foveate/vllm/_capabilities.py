@@ -1,4 +1,4 @@
-"""What both back ends answer to vLLM's capability checks. vLLM's defaults decline the rest."""
+"""What the back ends answer to vLLM's capability checks. vLLM's defaults decline the rest."""
 
 from typing import Any, ClassVar
 
@@ -53,7 +53,9 @@ class Capabilities(AttentionBackend):
         use_mm_prefix: bool,
         device_capability: DeviceCapability,
     ) -> str | None:
-        if use_mla and not cls.is_mla():
+        if use_mla and use_sparse and not cls.is_sparse():
+            return "for a model with sparse latent attention, select FOVEATE_MLA_SPARSE"
+        if use_mla and not use_sparse and (cls.is_sparse() or not cls.is_mla()):
             return "for a model with latent attention, select FOVEATE_MLA"
         if cls.is_mla() and not use_mla:
             return "for a model without latent attention, select FOVEATE"

@@ -1,6 +1,6 @@
 """The back end FOVEATE, for decoders, encoders and cross-attention."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_interface import AttentionSpec
 
+from foveate._step_schedules import StepSchedules
 from foveate.vllm._calls import Attention, Cache, Requests
 from foveate.vllm._capabilities import FP8_CACHES, LARGEST_HEAD, Capabilities
 
@@ -39,6 +40,7 @@ class FoveateMetadata(AttentionMetadata):
     block_table: Tensor
     slot_mapping: Tensor
     causal: bool
+    schedules: StepSchedules | None = field(default_factory=StepSchedules)
 
 
 class FoveateMetadataBuilder(AttentionMetadataBuilder):
@@ -103,7 +105,8 @@ class FoveateMetadataBuilder(AttentionMetadataBuilder):
         )
 
     def update_draft_decode_metadata(self, metadata: FoveateMetadata) -> None:
-        """Nothing is derived from the buffers that a drafter advances, so nothing is stale."""
+        """A drafter advances the buffers between its layers, which then can't share a schedule."""
+        metadata.schedules = None
 
 
 class FoveateImpl(AttentionImpl):
@@ -192,9 +195,15 @@ class FoveateImpl(AttentionImpl):
             )
             return output
         requests = Requests(
-            offsets, step.seq_lens, step.block_table, step.max_query_len, step.causal
+            offsets,
+            step.seq_lens,
+            step.block_table,
+            step.max_query_len,
+            step.causal,
+            step.schedules,
         )
-        return self.attention.over_cache(query, self._cache(layer, kv_cache), requests, output)
+        self.attention.over_cache(query, self._cache(layer, kv_cache), requests, output)
+        return output
 
     def _cache(self, layer: Any, kv_cache: Tensor) -> Cache:
         if self.fp8_dtype is None:

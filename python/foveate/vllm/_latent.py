@@ -5,7 +5,7 @@ themselves and read the latent cache in place, here. For long ones vLLM expands 
 and calls `_latent_prefill`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -18,7 +18,8 @@ from vllm.v1.attention.backend import AttentionCGSupport, max_decode_query_len
 from vllm.v1.attention.backends.mla.prefill import MLAPrefillBackendEnum
 from vllm.v1.kv_cache_interface import AttentionSpec
 
-from foveate.vllm._calls import Attention, Cache, Requests
+from foveate._step_schedules import StepSchedules
+from foveate.vllm._calls import Attention, Cache, Queries, Requests
 from foveate.vllm._capabilities import FP8_CACHES, Capabilities
 
 # At DeepSeek's sizes, a head takes 1088 multiplications for a query and a latent key, or 320 once
@@ -26,10 +27,16 @@ from foveate.vllm._capabilities import FP8_CACHES, Capabilities
 _LONGEST_SHORT_QUERY = 128
 
 
+def _ranks_take_single_keys(config: VllmConfig) -> bool:
+    """In turn, under context parallelism. Otherwise only single queries count as short."""
+    return bool(config.parallel_config.cp_kv_cache_interleave_size == 1)
+
+
 @dataclass
 class FoveateMLADecodeMetadata(mla.MLACommonDecodeMetadata):
     query_start_loc: Tensor
     max_query_len: int
+    schedules: StepSchedules | None = field(default_factory=StepSchedules)
 
 
 class FoveateMLAMetadataBuilder(mla.MLACommonMetadataBuilder):
@@ -50,7 +57,13 @@ class FoveateMLAMetadataBuilder(mla.MLACommonMetadataBuilder):
         if envs.VLLM_BATCH_INVARIANT:
             # The two ways round differently, and the rest of a batch decides where a prompt is cut.
             self.reorder_batch_threshold = vllm_config.scheduler_config.max_num_batched_tokens
-        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        super().__init__(
+            kv_cache_spec,
+            layer_names,
+            vllm_config,
+            device,
+            supports_dcp_with_varlen=_ranks_take_single_keys(vllm_config),
+        )
 
         # vLLM makes its builders after the weights are loaded, and before any graph or request.
         dtype = vllm_config.model_config.dtype
@@ -86,11 +99,15 @@ class FoveateMLAMetadataBuilder(mla.MLACommonMetadataBuilder):
         )
 
     def update_draft_decode_metadata(self, metadata: mla.MLACommonMetadata) -> None:
-        """The tensors are views of the buffers that a drafter advances, so nothing is stale."""
+        """A drafter advances the buffers between its layers, which then can't share a schedule."""
+        if metadata.decode is not None:
+            metadata.decode.schedules = None
 
 
 class FoveateMLAImpl(mla.MLACommonImpl):
     supports_pcp = False
+    supports_dcp = True
+    can_return_lse_for_decode = True
 
     def __init__(
         self,
@@ -128,6 +145,7 @@ class FoveateMLAImpl(mla.MLACommonImpl):
         )
         self.supports_quant_query_input = False
         self.attention = Attention(self.scale)
+        self.single_keys = _ranks_take_single_keys(get_current_vllm_config())
 
         # The layer chooses its prefill back end next. Naming Foveate once selects it for both.
         settings = get_current_vllm_config().attention_config
@@ -141,18 +159,21 @@ class FoveateMLAImpl(mla.MLACommonImpl):
         if self.kv_cache_dtype in FP8_CACHES:
             dtype = current_platform.fp8_dtype()
         page = q.new_zeros((1, page_size, self.head_size), dtype=dtype)
-        self.attention.warm_up_over_cache(q, self._cache(layer, page), causal)
+        cache = self._cache(layer, page)
+        if self.dcp_world_size == 1:
+            parts = q[..., : self.kv_lora_rank], q[..., self.kv_lora_rank :]
+            self.attention.warm_up_over_cache(parts, cache, causal)
+        else:  # vLLM joins the parts, to gather them from all ranks.
+            totals = q.new_full((1,), self.dcp_world_size, dtype=torch.int32)
+            self.attention.warm_up_over_cache(q, cache, causal, **self._on_this_rank(totals))
 
     def forward_mqa(
         self,
-        q: Tensor | tuple[Tensor, Tensor],
+        q: Queries,
         kv_c_and_k_pe_cache: Tensor,
         attn_metadata: mla.MLACommonMetadata,
         layer: Any,
-    ) -> tuple[Tensor, None]:
-        if isinstance(q, tuple):
-            latent, rotary = q
-            q = torch.cat(q, -1) if rotary.size(-1) else latent
+    ) -> tuple[Tensor, Tensor | None]:
         step = attn_metadata.decode
         requests = Requests(
             step.query_start_loc,
@@ -160,8 +181,21 @@ class FoveateMLAImpl(mla.MLACommonImpl):
             step.block_table,
             step.max_query_len,
             attn_metadata.causal,
+            step.schedules,
         )
-        return self.attention.over_cache(q, self._cache(layer, kv_c_and_k_pe_cache), requests), None
+        cache = self._cache(layer, kv_c_and_k_pe_cache)
+        if self.dcp_world_size == 1:
+            return self.attention.over_cache(q, cache, requests), None
+        options = self._on_this_rank(step.dcp_tot_seq_lens)
+        out, lse = self.attention.over_cache(q, cache, requests, **options)
+        return out, lse.T
+
+    def _on_this_rank(self, totals: Tensor) -> dict[str, Any]:
+        """A single query sees all of a rank's keys, wherever they stand."""
+        if not self.single_keys:
+            return {"return_lse": True}
+        shard = {"key_stride": self.dcp_world_size, "key_offset": self.dcp_rank}
+        return {"return_lse": True, "total_seqlens": totals, **shard}
 
     def _cache(self, layer: Any, kv_cache: Tensor) -> Cache:
         """vLLM's is (pages, page_size, dim). The layer has already viewed bytes as FP8."""

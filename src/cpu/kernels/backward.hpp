@@ -220,15 +220,24 @@ class BackwardTile {
     }
     multiply<Update::kAssign>(
         {values_.from(0), douts_.at(row), dweights_, tile.size(), in_units(call.v.width)});
-    const Logits logits = rules_.start(call, lanes, tile, scores_.data);
     if (call.plain) {
-      differentiate<true>(call, logits, row, tile);
+      differentiate<true>(call, rules_.start(call, lanes, tile, scores_.data), row, tile);
+    } else if (call.learns) {
+      differentiate_and_learn(call, row, tile);
     } else {
-      differentiate<false>(call, logits, row, tile);
+      differentiate<false>(call, rules_.start(call, lanes, tile, scores_.data), row, tile);
       if (wants_dbias(call)) dbias_.take_panel(call, row, tile.size());
     }
     multiply<Update::kAccumulate>(
         {key_columns_.from(0), scores_, dq_.at(row), in_units(call.k.width), tile.size()}, ones_);
+  }
+
+  [[gnu::noinline]] void differentiate_and_learn(const Call& call, int row, Range tile) const {
+    const LaneRules& lanes = lanes_[row / kPanel];
+    float dots[kBackwardKeys * kPanel];
+    __builtin_memcpy(dots, scores_.data, sizeof(float) * kPanel * (tile.end - tile.begin));
+    differentiate<false>(call, rules_.start(call, lanes, tile, scores_.data), row, tile);
+    learn_from(call, lanes.for_graph(tile), dots, dbias_.panel().data);
   }
 
   // Leaves P and dS as the coefficients of dv and dk, and dS in place of the scores for dq.
@@ -239,7 +248,7 @@ class BackwardTile {
     const bool drops = !kPlain && logits.drops();
     const Floats boost = splat(kPlain ? 1 : call.dropout.survivor_scale());
     const float* derivatives = kPlain || !call.has_derivative ? nullptr : rules_.derivatives().data;
-    float* dlogits = kPlain || !wants_dbias(call) ? nullptr : dbias_.panel().data;
+    float* dlogits = kPlain || !(wants_dbias(call) || call.learns) ? nullptr : dbias_.panel().data;
     const Line top = load_line(tops_ + row);
     const Line log_sum = load_line(log_sums_ + row);
     const Line delta = load_line(delta_ + row);

@@ -54,7 +54,8 @@ class DecodeTile {
   // Only a tile's ends can be skipped, so under a mask it is short. A unit that isn't whole is
   // slower to read, so it is a tile of its own.
   static Range first_tile(const Call& call, Range keys) {
-    const int length = call.mask.data == nullptr ? kDecodeTileKeys : kMostKeys;
+    const bool masked = call.mask.data != nullptr || call.graph != nullptr;
+    const int length = masked ? kMostKeys : kDecodeTileKeys;
     const int whole_end = keys.end / kDecodeKeys * kDecodeKeys;
     if (keys.begin % kDecodeKeys != 0 || keys.begin == whole_end) {
       return {keys.begin, lesser(keys.end, round_up(keys.begin + 1, kDecodeKeys))};

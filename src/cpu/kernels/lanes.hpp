@@ -5,6 +5,7 @@
 // query from one line to the next.
 #pragma once
 
+#include "cpu/graph_tiles.hpp"
 #include "cpu/kernels/rows.hpp"
 
 namespace foveate::cpu::FOVEATE_TARGET {
@@ -28,6 +29,7 @@ struct LaneRules {
   int rows;   // in a line; a power of two
   int count;  // of those, the ones that exist
   int sequence;
+  int queries_in_sequence;
   int keys_in_sequence;
   Range positions;
   Range heads;
@@ -50,13 +52,14 @@ struct LaneRules {
       }
     }
     sequence = tile.sequence.index;
+    queries_in_sequence = tile.sequence.q.length;
+    keys_in_sequence = tile.sequence.k.length;
     for (int index = 0; index < call.rules.count; ++index) {
       for (int lane = 0; lane < kPanel; ++lane) {
         float* number = &numbers[index][lane];
         *number = lane < rows ? row_values(call.rules.of[index], lane).number : number[-rows];
       }
     }
-    keys_in_sequence = tile.sequence.k.length;
     positions = {queries[0].position, queries[count - 1].position + 1};
     heads = {tile.kv_head * call.group, (tile.kv_head + 1) * call.group};
     reach = visibility.reach(Side::kQuery, positions);
@@ -65,7 +68,12 @@ struct LaneRules {
   }
 
   FOVEATE_INLINE rules::RowIndex row_index(int row) const {
-    return {sequence, queries[row].head, Side::kQuery, queries[row].position};
+    return {sequence,
+            queries[row].head,
+            Side::kQuery,
+            queries[row].position,
+            queries_in_sequence,
+            keys_in_sequence};
   }
 
   // A row that sees nothing may be of a sequence for which nothing is given.
@@ -74,10 +82,15 @@ struct LaneRules {
     return rule.spec->enter(rule.capture, row_index(row));
   }
 
-  // The part of a tile outside which the band and the mask hide everything.
+  // The part of a tile outside which the band and a mask hide everything.
   FOVEATE_INLINE Range seen(const Call& call, Range tile) const {
     const Range keys{greater(reach.any.begin, tile.begin), lesser(reach.any.end, tile.end)};
+    if (call.graph != nullptr) return listed_keys(call, for_graph(keys));
     return call.mask.data == nullptr ? keys : without_empty_blocks(call.mask, keys);
+  }
+
+  FOVEATE_INLINE GraphTile for_graph(Range keys) const {
+    return {sequence, rows, queries, begin, end, heads, positions, keys};
   }
 
   // Errs towards kPartial.

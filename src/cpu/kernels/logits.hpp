@@ -78,8 +78,12 @@ class TileRules {
     const bool masked =
         call.mask.data != nullptr && lanes.cover(call.mask, keys) != rules::Cover::kFull;
     const bool biased = call.bias.tensor.data != nullptr;
-    const bool adjusted = masked || biased || call.rules.count > 0;
-    apply_rules(call, lanes, keys, tile, derivatives_.data);
+    const bool adjusted = masked || biased || call.rules.count > 0 || call.graph != nullptr;
+    if (call.graph != nullptr) {
+      apply_graph(call, lanes.for_graph(keys), tile, derivatives_.data);
+    } else {
+      apply_rules(call, lanes, keys, tile, derivatives_.data);
+    }
     if (masked) read_mask(call.mask, lanes, keys);
     if (biased) read_bias(call.bias, lanes, keys);
     if (masked || biased) add_and_hide(call, lanes, keys, masked, tile);

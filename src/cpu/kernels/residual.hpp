@@ -40,6 +40,21 @@ constexpr unsigned kResidualShift = rules::residual_shift(std::is_same_v<Type, F
   });
 }
 
+// A query's output as it was before rounding, if there are residuals. `to` has whole lines.
+[[gnu::noinline]] inline void read_restored(const Call& call, const QueryRows& rows, Query query,
+                                            float* to) {
+  read_row(call.out, row_of(call.out, rows, query), to);
+  if (call.out_residual.data == nullptr) return;
+  const RowFormat<Residual> residuals(call.out_residual);
+  const unsigned shift = rules::residual_shift(call.out.dtype == FOVEATE_FLOAT16);
+  for (int column = 0; column < residuals.width(); column += kPanel) {
+    const Line out = load_line(to + column);
+    const Line steps = residuals.read(row_of(call.out_residual, rows, query), column);
+    store_line(to + column, {as<Floats>(as<Bits>(out.low) + (as<Bits>(steps.low) << shift)),
+                             as<Floats>(as<Bits>(out.high) + (as<Bits>(steps.high) << shift))});
+  }
+}
+
 // A query's row of dO times what rounding took from its output.
 [[gnu::noinline]] inline float dot_with_lost(const Call& call, const QueryRows& rows, Query query) {
   const RowFormat<Residual> residuals(call.out_residual);

@@ -9,6 +9,7 @@ struct VectorMath {
   FOVEATE_INLINE static Floats tanh(Floats x) { return hyperbolic_tangent(x); }
   FOVEATE_INLINE static Floats abs(Floats x) { return magnitude(x); }
   FOVEATE_INLINE static Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+  FOVEATE_INLINE static float infinity() { return kInfinity; }
 };
 
 // Calls visit(key, lane, at): the first key of the line, and the vector's first lane and its place.

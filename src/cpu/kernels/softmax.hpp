@@ -97,6 +97,11 @@ struct RowState {
   if (call.out_residual.data != nullptr) {
     write_residuals(call, row_of(call.out_residual, rows, query), state.weighted, divisor);
   }
+  if (call.max_scores.data != nullptr) {
+    // The largest passes over NaN.
+    store(row_of(call.max_scores, rows, query),
+          __builtin_isnan(state.sum) ? state.sum : state.largest);
+  }
   if (call.lse.data == nullptr) return;
   const float log_sum = __builtin_logf(total.sum);
   store(row_of(call.lse, rows, query), total.sum == 0 ? -kInfinity : total.top + log_sum);

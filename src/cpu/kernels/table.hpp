@@ -6,6 +6,7 @@
 #include "cpu/kernels/decode.hpp"
 #include "cpu/kernels/forward.hpp"
 #include "cpu/kernels/limits.hpp"
+#include "cpu/kernels/tangent.hpp"
 #include "cpu/kernels/weights.hpp"
 
 namespace foveate::cpu::FOVEATE_TARGET {
@@ -38,11 +39,13 @@ consteval Kernels table(const char* name) noexcept {
       .backward_keys = kBackwardKeys,
       .forward_scratch = forward_scratch,
       .backward_scratch = scratch_bytes<BackwardTile>,
+      .tangent_scratch = scratch_bytes<TangentTile>,
       .forward = run_tile<ForwardTile>,
       .decode = decode,
       .combine = combine,
       .weights = run_tile<WeightsTile>,
       .backward = run_tile<BackwardTile>,
+      .tangent = run_tile<TangentTile>,
       .write_row = write_row,
       .run_arithmetic = run_arithmetic,
       .run_reads = run_reads,

@@ -1,7 +1,9 @@
 // Launches kernels/hopper/backward/key_gradient.cuh, and what dQ needs beside it: the
-// query-gradient kernel, or, if it is fused, the preprocess and the postprocess.
+// query-gradient kernel, or, if it is fused, the preprocess and the postprocess. If it
+// splits query groups, dK and dV have those too.
 #include "gpu/steps/backward.hpp"
 
+#include "gpu/hopper/group_split.hpp"
 #include "gpu/hopper/operands.hpp"
 #include "gpu/hopper/plans.hpp"
 
@@ -14,7 +16,9 @@ using enum Operand;
 schedule::Overlap overlap_for(const Problem& problem, const KeyGradientConfig& config,
                               const gpu::PlannedSchedule& key_tiles) {
   const int tiles = ceil_div(problem.rows_k, config.rows());
-  if (problem.ragged() || problem.rows_q == 0 || tiles < 2 || !key_tiles.draws_tickets()) return {};
+  if (config.split || problem.ragged() || problem.rows_q == 0 || tiles < 2 ||
+      !key_tiles.draws_tickets())
+    return {};
   // A wave ahead and two behind: the nearer, the more of the sums stay in L2.
   const int wave = ceil_div(static_cast<int>(key_tiles.ctas()), tiles);
   const int units = problem.sequences * problem.kv_heads;
@@ -36,14 +40,18 @@ class BackwardPlan final : public gpu::BackwardPlan {
   BackwardPlan(const Problem& posed, const gpu::DeviceInfo& info, const SizeClass& size)
       : gpu::BackwardPlan(posed, info, kTarget),
         keys_(key_gradient_config(problem, size)),
-        queries_(query_gradient_config(problem, size)) {
-    by_keys_ = {*this, {Side::kKey, keys_.rows(), keys_.shape.columns}, problem.schedule};
+        queries_(query_gradient_config(problem, size)),
+        parts_(keys_.split ? size.group_parts : 1) {
+    by_keys_ = {*this, {Side::kKey, keys_.rows(), keys_.shape.columns}, policy(), 1, parts_};
+    // L2 holds few whole groups, whose longest items would then start too late.
+    if (problem.group_size() > 1 && (problem.ragged() || !problem.band.hides_nothing()))
+      by_keys_.end_on(2 * device.multiprocessors, problem);
     reserve_statistics();
+    if (keys_.split) plan_key_sums();
     if (keys_.fused) {
       plan_pre_post();
     } else {
-      by_queries_ = {
-          *this, {Side::kQuery, queries_.rows(), queries_.shape.columns}, problem.schedule};
+      by_queries_ = {*this, {Side::kQuery, queries_.rows(), queries_.shape.columns}, policy()};
       before_ = list(kernel_of(queries_));
     }
     add_steps(keys_.variant);
@@ -58,6 +66,10 @@ class BackwardPlan final : public gpu::BackwardPlan {
 
  private:
   bool overlaps() const { return overlap_.units > 0; }
+  // Two CTAs would draw different tickets.
+  foveate_schedule policy() const {
+    return keys_.halved ? FOVEATE_SCHEDULE_SINGLE_TILE : problem.schedule;
+  }
 
   void plan_pre_post() {
     by_queries_ = {*this, PrePostConfig::kTile, FOVEATE_SCHEDULE_SINGLE_TILE};
@@ -69,6 +81,20 @@ class BackwardPlan final : public gpu::BackwardPlan {
       const PrePostConfig config{keys_.variant.element, problem.head_dim, problem.value_dim, post};
       (post ? after_ : before_) = list({spec_of(config), {PrePostConfig::kThreads}});
     }
+  }
+
+  void plan_key_sums() {
+    const i64 keys = i64{problem.batch_entries()} * problem.kv_heads * problem.rows_k;
+    const int copies = copies_for(keys_, parts_);
+    dk_sums_ = reserve<float>(keys * KeySums::floats_in_rest(problem.head_dim, copies));
+    dv_sums_ = reserve<float>(keys * KeySums::floats_in_rest(problem.value_dim, copies));
+    const auto kernel = [&](bool post) {
+      const KeyPrePostConfig config{keys_.variant.element, problem.head_dim, problem.value_dim,
+                                    keys_.rows(), post};
+      return list({spec_of(config), {config.threads()}});
+    };
+    if (keys_.fused) clear_keys_ = kernel(false);
+    round_keys_ = kernel(true);
   }
 
   void differentiate(const Operands& operands, const Arguments& arguments,
@@ -83,16 +109,41 @@ class BackwardPlan final : public gpu::BackwardPlan {
     const unsigned tiles = by_queries_.ctas();
     if (!keys_.fused) {
       const QueryGradientParams queries = bind_queries(operands, arguments.by_queries, rows);
-      launches.add(*before_, tiles, &queries);
-      return launches.add(key_kernel_, by_keys_.ctas(), &keys);
+      launches.add(*before_, tiles * keys_.ctas_an_item(), queries, operands.graph);
+      return launch_keys(operands, keys, launches);
     }
     const PrePostParams pass{arguments.by_queries, keys.pre_post};
     launches.add(*before_, overlaps() ? overlap_.lead * overlap_.tiles : tiles, &pass);
-    launches.add(key_kernel_, by_keys_.ctas(), &keys);
-    // The ranks of a packed batch run several calls at once, and these CTAs would sit waiting on
-    // the multiprocessors that the others need.
-    if (pass.schedule.batch.q.offsets.given()) launches.drain();
+    launch_keys(operands, keys, launches);
     launches.add(*after_, overlaps() ? overlap_.units * overlap_.tiles : tiles, &pass);
+  }
+
+  void launch_keys(const Operands& operands, const KeyGradientParams& keys,
+                   gpu::Launches& launches) const {
+    const rules::Batch& batch = keys.common.schedule.batch;
+    const KeyPrePostParams pass{by_keys_.bind_whole_groups(batch, operands.buffers), keys.split};
+    if (clear_keys_ != nullptr) launches.add(*clear_keys_, by_keys_.whole_group_ctas(), &pass);
+    launches.add(key_kernel_, by_keys_.ctas() * keys_.ctas_an_item(), keys, operands.graph);
+    // The ranks of a packed batch run several calls at once, and the next CTAs would sit waiting on
+    // the multiprocessors that the others need.
+    if (batch.packed() && (keys_.fused || keys_.split)) launches.drain();
+    if (round_keys_ != nullptr) launches.add(*round_keys_, by_keys_.whole_group_ctas(), &pass);
+  }
+
+  GroupSplit bind_split(const Operands& operands) const {
+    const int copies = copies_for(keys_, parts_);
+    const kernels::ScoreParams scores = gpu::score_params(problem, operands.buffers);
+    const auto sums = [&](Operand result, gpu::Reserved<float> rest, int dim, float factor) {
+      const i64 row = KeySums::floats_in_rest(dim, copies);
+      const i64 head = row * problem.rows_k;
+      return KeySums{operands.direct<u16>(result),
+                     {rest.in(operands.buffers), head * problem.kv_heads, head, row},
+                     copies,
+                     factor};
+    };
+    return {
+        parts_, sums(kDk, dk_sums_, problem.head_dim, scores.scale),
+        sums(kDv, dv_sums_, problem.value_dim, keys_.variant.dropout ? scores.survivor_scale : 1)};
   }
 
   PrePostOperands bind_pre_post(const Operands& operands, const RowOperands& rows) const {
@@ -130,13 +181,20 @@ class BackwardPlan final : public gpu::BackwardPlan {
             .pre_post =
                 keys_.fused ? bind_pre_post(operands, rows) : PrePostOperands{rows, {}, {}, 0, {}},
             .dk_map = keys_.fused ? map_of(operands, kDk, kWarpgroupRows) : TensorMap{},
-            .dv_map = keys_.fused ? map_of(operands, kDv, kWarpgroupRows) : TensorMap{}};
+            .dv_map = keys_.fused ? map_of(operands, kDv, kWarpgroupRows) : TensorMap{},
+            .split = keys_.split ? bind_split(operands) : GroupSplit{}};
   }
 
   KeyGradientConfig keys_;
   QueryGradientConfig queries_;
+  int parts_;  // of a query group
   const gpu::Kernel& key_kernel_ = *list(kernel_of(keys_));
   const gpu::Kernel* before_ = nullptr;
+  // These four if groups are split.
+  const gpu::Kernel* clear_keys_ = nullptr;
+  const gpu::Kernel* round_keys_ = nullptr;
+  gpu::Reserved<float> dk_sums_;
+  gpu::Reserved<float> dv_sums_;
   // The rest if it is fused.
   const gpu::Kernel* after_ = nullptr;
   schedule::Overlap overlap_{};

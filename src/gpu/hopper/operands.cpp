@@ -1,5 +1,7 @@
 #include "gpu/hopper/operands.hpp"
 
+#include <numeric>
+
 #include "gpu/runtime/driver.hpp"
 #include "problem/error.hpp"
 
@@ -15,7 +17,7 @@ TensorMap tensor_map(const Layout& layout, const void* data, int box_rows) {
   // An fp32 element passes as two of 16 bits.
   const auto columns =
       static_cast<std::uint64_t>(greater<i64>(layout.sizes[3] * element_bytes(layout) / 2, 1));
-  TensorMap map{{}, batch.bytes, heads.bytes, rows.bytes};
+  TensorMap map{{}, batch.bytes, heads.bytes, rows.bytes, 0, 0, 0};
   constexpr u64 kHighUnit = TensorMap::kLowUnit * TensorMap::kDigits;
   gpu::encode_tensor_map(
       &map, {.address = reinterpret_cast<std::uintptr_t>(data),
@@ -33,6 +35,25 @@ bool suits_tma(const Problem& problem, Operand operand) {
   const Layout& layout = problem.layouts[operand];
   const i64 row_bytes = axes_of(layout)[0].bytes;
   return !gpu::stride_fault(layout) && row_bytes != 0 && row_bytes <= kMostRowBytes;
+}
+
+bool suits_paged_tma(const Problem& problem) {
+  const bool whole_boxes =
+      !problem.has(Operand::kPageTable) ||
+      (problem.layouts[Operand::kK].sizes[1] % kWarpRows == 0 && !problem.has(Operand::kLeftpad));
+  return whole_boxes && suits_tma(problem, Operand::kK) &&
+         (!problem.has(Operand::kV) || suits_tma(problem, Operand::kV));
+}
+
+TensorMap paged_map_of(const Operands& operands, Operand operand, int keys) {
+  const Problem& problem = operands.problem;
+  const int page = problem.has(Operand::kPageTable) ? problem.layouts[operand].sizes[1] : 0;
+  const int rows = std::gcd(page, keys);
+  TensorMap map = map_of(operands, operand, rows);
+  map.box_rows = rows;
+  map.boxes_a_block = keys / rows;
+  map.blocks_a_warp = 32 / map.boxes_a_block;
+  return map;
 }
 
 void check_strides(const Problem& problem) {

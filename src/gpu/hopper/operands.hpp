@@ -12,6 +12,11 @@ using gpu::Operands;
 // Whether TMA can address the tensor, going by its strides.
 bool suits_tma(const Problem& problem, Operand operand);
 
+// Whether PagedBlocks can load the keys and values, in boxes of at least 16 rows.
+bool suits_paged_tma(const Problem& problem);
+// For PagedBlocks of `keys`.
+TensorMap paged_map_of(const Operands& operands, Operand operand, int keys);
+
 // Throws FOVEATE_UNSUPPORTED_LAYOUT for a tensor that the kernels can't reach in place.
 void check_strides(const Problem& problem);
 

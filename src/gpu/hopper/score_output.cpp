@@ -8,31 +8,30 @@ namespace {
 class ScoreOutput final : public gpu::ScoreOutput {
  public:
   ScoreOutput(gpu::GpuPlan& plan, const ScoreOutputConfig& config)
-      : gpu::ScoreOutput(plan, kernel_of(config), config.rows(), config.shape.columns,
-                         plan.device.multiprocessors),
+      : gpu::ScoreOutput(plan, kernel_of(config),
+                         {config.rows(), config.shape.columns, plan.device.multiprocessors,
+                          plan.device.multiprocessors}),
         config_(config) {}
 
-  void launch(const Operands& given, schedule::Schedule schedule,
-              const kernels::Normalizers& normalizers, const Strided<float>& delta,
-              gpu::Launches& launches) const override {
+ private:
+  void launch_tiles(const Operands& given, const Arguments& arguments,
+                    gpu::Launches& launches) const override {
     // The kernel for the weights reads the mask itself.
     const Operands operands = config_.gradient ? given : Operands{given.problem, given.buffers};
-    schedule.tiling = tiling_;
-    const rules::BroadcastView result = operands.broadcast(result_);
     const ScoreOutputParams params{
-        .common = common_params(operands, config_.variant, schedule, tiling_.rows),
+        .common = common_params(operands, config_.variant, arguments.schedule, tiling_.rows),
         .inputs = tma_inputs(operands, tiling_.rows, tiling_.columns),
         .dout = config_.gradient ? map_of(operands, Operand::kDout, tiling_.rows) : TensorMap{},
-        .normalizers = normalizers,
-        .delta = delta,
-        .result = result,
+        .normalizers = arguments.normalizers,
+        .delta = arguments.delta,
+        .result = arguments.result,
         .shape = shape_,
-        .wide_stores = suits_tma(operands.problem, result_) &&
-                       reinterpret_cast<std::uintptr_t>(result.data) % 16 == 0};
+        .wide_stores = !arguments.in_parts && suits_tma(operands.problem, result_) &&
+                       reinterpret_cast<std::uintptr_t>(arguments.result.data) % 16 == 0,
+        .in_parts = arguments.in_parts};
     launches.add(kernel_, ctas_, &params);
   }
 
- private:
   ScoreOutputConfig config_;
 };
 

@@ -13,6 +13,8 @@ gpu::KernelSpec spec_of(const DecodeConfig& config);
 gpu::KernelSpec spec_of(const QueryGradientConfig& config);
 gpu::KernelSpec spec_of(const KeyGradientConfig& config);
 gpu::KernelSpec spec_of(const PrePostConfig& config);
+gpu::KernelSpec spec_of(const KeyPrePostConfig& config);
+gpu::KernelSpec spec_of(const TangentConfig& config);
 gpu::KernelSpec spec_of(const ScoreOutputConfig& config);
 
 }  // namespace foveate::hopper

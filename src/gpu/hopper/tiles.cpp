@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <initializer_list>
 
+#include "gpu/hopper/latent.hpp"
+
 namespace foveate::hopper {
 namespace {
 
@@ -22,7 +24,10 @@ void narrow_to_fit(Config& config) {
   int& columns = config.shape.columns;
   const auto allowed = [&] {
     if (config.variant.reads_directly() && columns > 64) return false;
-    return !config.variant.skips() || 128 % columns == 0;
+    if constexpr (requires { config.kv; }) {
+      if (config.kv == Load::kCpAsync && columns % 32 != 0) return false;
+    }
+    return !(config.variant.skips() || config.variant.fp8) || 128 % columns == 0;
   };
   while (columns > 16 && !(allowed() && fits(config))) columns -= 16;
 }
@@ -55,7 +60,8 @@ ForwardConfig tma_config(const Unsized& problem, const SizeClass& size) {
       .fp8_products = variant.fp8,
       .fp8_stages = variant.fp8 ? 2 : 0};
   config.lazy = config.suits_lazy();
-  if (config.lazy) {
+  // Taller tiles would straddle a list's rows of blocks.
+  if (config.lazy && !variant.skips()) {
     config.shape.warpgroups = size.lazy.warpgroups;
     config.shape.columns = size.lazy.columns;
     config.siblings = size.lazy.siblings;
@@ -78,24 +84,56 @@ ForwardConfig tma_config(const Unsized& problem, const SizeClass& size) {
   return config;
 }
 
-ForwardConfig cp_async_config(const Unsized& problem, const SizeClass& size) {
+// What every kernel of inference has.
+ForwardConfig inference_config(const Unsized& problem, const SizeClass& size, Load kv) {
   const Variant variant = variant_of(problem, size, Access::kDirect);
+  const bool products = problem.fp8_inputs() && problem.has(Operand::kV) &&
+                        suits_fp8_products(variant.head_dim, variant.value_dim);
+  return {.variant = variant,
+          .shape = {},
+          .q = Load::kCpAsync,
+          .kv = kv,
+          .pack_gqa = true,
+          .split_kv = true,
+          .fp8_products = products,
+          .fp8_stages = variant.fp8 ? 1 : 0,
+          .widens_queries = problem.fp8_inputs() && !products,
+          .q_rope = problem.has(Operand::kQRope)};
+}
+
+// The dense kernel's loop and tiles, with either way of loading a cache.
+ForwardConfig tall_config(const Unsized& problem, const SizeClass& size, Load kv) {
+  ForwardConfig config = inference_config(problem, size, kv);
+  const Variant& variant = config.variant;
+  Shape& shape = config.shape;
+  config.lazy = config.suits_lazy();
+  shape = {2, columns_for(variant, padded(variant.value_dim) / 2, 12), 1, 2, 2};
+  if (config.lazy)
+    shape = {size.lazy.warpgroups, padded(variant.value_dim) > 192 ? 64 : size.lazy.columns, 1, 2,
+             2};
+  narrow_to_fit(config);
+  if (variant.fp8) raise_if_room(config, {&config.fp8_stages, &config.fp8_stages});
+  raise_if_room(config, {&shape.tile_stages});
+  raise_if_room(config,
+                {&shape.head_stages, &shape.value_stages, &shape.head_stages, &shape.value_stages});
+  return config;
+}
+
+ForwardConfig cp_async_config(const Unsized& problem, const SizeClass& size) {
+  ForwardConfig config = inference_config(problem, size, Load::kCpAsync);
+  const Variant& variant = config.variant;
   const bool own_values = problem.has(Operand::kV);
+  if (size.route == SizeClass::kCpAsync && own_values && variant.widest() <= kMostDim) {
+    return tall_config(problem, size, Load::kCpAsync);
+  }
   const bool narrow = variant.fp8 || variant.reads_directly() || variant.widest() > 128;
   const int columns = variant.widest() > kMostDim ? 32 : narrow ? 64 : 128;
   const bool tall =
       size.route == SizeClass::kCpAsync && !variant.fp8 && variant.widest() <= kMostDim;
-  const bool halved = variant.value_dim > kMostDim;
-  ForwardConfig config{
-      .variant = variant,
-      .shape = {tall || halved ? 2 : 1, columns, 1, own_values ? 1 : 2, own_values ? 1 : 0},
-      .q = Load::kCpAsync,
-      .kv = Load::kCpAsync,
-      .pack_gqa = true,
-      .split_kv = true,
-      .values_in_keys = !own_values,
-      .halved = halved,
-      .fp8_stages = variant.fp8 ? 1 : 0};
+  const bool halved = needs_halves(variant.value_dim);
+  config.shape = {tall || halved ? 2 : 1, columns, 1, own_values ? 1 : 2, own_values ? 1 : 0};
+  config.values_in_keys = !own_values;
+  config.halved = halved;
   // Memory's latency is what limits this kernel, so all the room goes to blocks in flight.
   Shape& shape = config.shape;
   if (own_values) raise_if_room(config, {&shape.head_stages, &shape.value_stages});
@@ -126,26 +164,41 @@ std::optional<KeyGradientConfig> fused_config(const Variant& variant) {
 }  // namespace
 
 std::optional<DecodeConfig> decode_config(const Unsized& problem, const SizeClass& size) {
-  if (size.route != SizeClass::kDecode8 && size.route != SizeClass::kDecode16) return std::nullopt;
-  const Variant variant = variant_of(problem, size, Access::kDirect);
+  if (size.decode_rows == 0) return std::nullopt;
+  Variant variant = variant_of(problem, size, Access::kDirect);
+  if (variant.folds_late()) variant.folded = kernels::Folded::kNothing;
   const bool simple = problem.has(Operand::kV) && !problem.has(Operand::kWeights) &&
-                      !variant.reads_directly() && !variant.dropout;
+                      !problem.has(Operand::kQRope) && !variant.reads_directly() &&
+                      !variant.dropout && !variant.max_scores && variant.rules.graph == nullptr;
   const bool sized = variant.widest() <= DecodeConfig::kMostDim && variant.head_dim % 32 == 0 &&
                      variant.value_dim % 32 == 0;
   if (!simple || !sized) return std::nullopt;
-  return DecodeConfig{variant, size.route == SizeClass::kDecode16 ? 2 : 1, problem.cached()};
+  const int team = ceil_div(size.decode_rows, kWarpRows);
+  const auto alone = problem.packed ? DecodeConfig::kPacked : DecodeConfig::kDense;
+  return DecodeConfig{variant,
+                      size.decode_rows / team / 8,
+                      problem.cached(),
+                      size.requests == SizeClass::kAll ? alone : DecodeConfig::kStep,
+                      problem.fp8_inputs(),
+                      team};
 }
 
 ForwardConfig forward_config(const Unsized& problem, const SizeClass& size) {
+  if (size.route == SizeClass::kPagedTma) return tall_config(problem, size, Load::kPagedTma);
+  if (size.route == SizeClass::kLatent) return latent_config(problem, size.paired);
   return size.route == SizeClass::kTma ? tma_config(problem, size) : cp_async_config(problem, size);
 }
 
 QueryGradientConfig query_gradient_config(const Unsized& problem, const SizeClass& size) {
   const Variant variant = variant_of(problem, size, Access::kStaged);
   const int warpgroups = warpgroups_for(variant, size.tall_queries);
-  const int columns = warpgroups == 3 ? 96 : columns_for(variant, padded(variant.head_dim) / 2, 16);
+  const bool halved = needs_halves(variant.widest());
+  const int sums = padded(tile_width(variant.head_dim, halved)) / 2;
+  int columns = warpgroups == 3 ? 96 : columns_for(variant, sums, 16);
+  if (variant.rules.graph != nullptr && variant.rules.count > 0) columns = std::min(columns, 96);
   // V is needed only at the start of a block's work, so one buffer does where room is short.
-  QueryGradientConfig config{variant, {warpgroups, columns, 1, 2, variant.widest() > 192 ? 1 : 2}};
+  QueryGradientConfig config{
+      variant, {warpgroups, columns, 1, 2, variant.widest() > 192 ? 1 : 2}, halved};
   narrow_to_fit(config);
   Shape& shape = config.shape;
   if (shape.value_stages == 1) raise_if_room(config, {&shape.value_stages});
@@ -155,13 +208,28 @@ QueryGradientConfig query_gradient_config(const Unsized& problem, const SizeClas
 
 KeyGradientConfig key_gradient_config(const Unsized& problem, const SizeClass& size) {
   const Variant variant = variant_of(problem, size, Access::kStaged);
-  if (const auto fused = fused_config(variant); fused && size.fuses) return *fused;
+  const bool halved = needs_halves(variant.widest());
+  // The gradients of a dynamic mask's scores are sums over the group too.
+  const bool split = size.group_parts > 1 && !problem.key_intervals;
+  if (auto fused = fused_config(variant); fused && size.fuses) {
+    fused->split = split;
+    return *fused;
+  }
   const int warpgroups = warpgroups_for(variant, size.tall_keys);
   const bool paired = padded(variant.head_dim) + padded(variant.value_dim) > 256;
-  KeyGradientConfig config{variant, {warpgroups, 64, 1, 2, 2}, paired};
+  KeyGradientConfig config{variant, {warpgroups, 64, 1, 2, 2}, paired, false, split, halved};
   narrow_to_fit(config);
   Shape& shape = config.shape;
   raise_if_room(config, {&shape.tile_stages, &shape.head_stages, &shape.value_stages});
+  return config;
+}
+
+TangentConfig tangent_config(const Unsized& problem, const SizeClass& size) {
+  const Variant variant = variant_of(problem, size, Access::kStaged);
+  TangentConfig config{variant,
+                       {2, columns_for(variant, padded(variant.value_dim) / 2, 24), 1, 2, 2}};
+  narrow_to_fit(config);
+  raise_if_room(config, {&config.shape.tile_stages});
   return config;
 }
 

@@ -15,6 +15,7 @@ ForwardConfig forward_config(const Unsized& problem, const SizeClass& size);
 QueryGradientConfig query_gradient_config(const Unsized& problem, const SizeClass& size);
 KeyGradientConfig key_gradient_config(const Unsized& problem, const SizeClass& size);
 // For the bias's gradient in backward; or for the weights in forward, in any class alike.
+TangentConfig tangent_config(const Unsized& problem, const SizeClass& size);
 ScoreOutputConfig score_output_config(const Unsized& problem, const SizeClass& size);
 
 }  // namespace foveate::hopper

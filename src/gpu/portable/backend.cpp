@@ -17,11 +17,12 @@ std::optional<std::string> why_unsupported(const Problem& problem, const gpu::De
   const std::string dims = concat("q has ", problem.head_dim, " and v has ", problem.value_dim);
   const int most_head_dim = forward ? kMostHeadDim : kMostBackwardDim;
   if (problem.head_dim > most_head_dim || problem.value_dim > kMostValueDim) {
-    return concat("its ", forward ? "forward" : "backward", " pass takes head dims up to ",
+    return concat("its ", pass_name(problem.direction), " pass takes head dims up to ",
                   most_head_dim, " for q and ", kMostValueDim, " for v, and ", dims);
   }
   // The key gradient needs the most room of the backward kernels.
-  const Pass pass = forward ? Pass::kForward : Pass::kKeyGradient;
+  Pass pass = forward ? Pass::kForward : Pass::kKeyGradient;
+  if (problem.direction == FOVEATE_TANGENT) pass = Pass::kTangent;
   if (!configure(problem, pass, classify(problem, device), device)) {
     return concat("no tile fits in the ", shared_bytes, " bytes of shared memory of ", device.name,
                   " when ", dims, " columns of this type");
@@ -38,7 +39,7 @@ constinit const Backend kBackend{"portable",
                                  FOVEATE_DEVICE_CUDA,
                                  why_unsupported,
                                  gpu::plan_with<kFamily>,
-                                 Features::through(Feature::kTailMask),
+                                 Features::through(Feature::kFlex),
                                  gpu::list_kernels_of<kFamily>};
 
 }  // namespace foveate::portable

@@ -4,6 +4,7 @@
 #include "gpu/runtime/target.hpp"
 #include "gpu/steps/backward.hpp"
 #include "gpu/steps/forward.hpp"
+#include "gpu/steps/tangent.hpp"
 #include "kernels/portable/params.hpp"
 
 namespace foveate::portable {
@@ -53,9 +54,11 @@ struct TileKernel {
     return {plan, tile, leaves ? FOVEATE_SCHEDULE_SINGLE_TILE : problem.schedule, shape.resident};
   }
 
-  void launch(const gpu::PlannedSchedule& schedule, const void* params,
+  template <class Params>
+  void launch(const Operands& operands, const gpu::PlannedSchedule& schedule, const Params& params,
               gpu::Launches& launches) const {
-    launches.add(kernel, std::min<unsigned>(schedule.ctas(), kMostCtas), params);
+    launches.add(kernel, std::min<unsigned>(schedule.ctas(), kMostCtas), params,
+                 config.pass == Pass::kPrePost ? nullptr : operands.graph);
   }
 
   Config config;
@@ -65,15 +68,19 @@ struct TileKernel {
 class ScoreOutput final : public gpu::ScoreOutput {
  public:
   ScoreOutput(gpu::GpuPlan& plan, const Config& config)
-      : gpu::ScoreOutput(plan, kernel_of(config, plan.target), config.shape.rows(),
-                         config.shape.columns, kMostCtas) {}
+      : gpu::ScoreOutput(plan, kernel_of(config, plan.target),
+                         {config.shape.rows(), config.shape.columns,
+                          config.shape.resident * plan.device.multiprocessors, kMostCtas}) {}
 
-  void launch(const Operands& operands, schedule::Schedule schedule,
-              const kernels::Normalizers& normalizers, const Strided<float>& delta,
-              gpu::Launches& launches) const override {
-    schedule.tiling = tiling_;
-    const ScoreOutputParams params{common_params(operands, schedule), normalizers, delta,
-                                   operands.broadcast(result_), shape_};
+ private:
+  void launch_tiles(const Operands& operands, const Arguments& arguments,
+                    gpu::Launches& launches) const override {
+    const ScoreOutputParams params{common_params(operands, arguments.schedule),
+                                   arguments.normalizers,
+                                   arguments.delta,
+                                   arguments.result,
+                                   shape_,
+                                   arguments.in_parts};
     launches.add(kernel_, ctas_, &params);
   }
 };
@@ -86,7 +93,7 @@ class ForwardPlan final : public gpu::ForwardPlan {
       add_weights(std::make_unique<ScoreOutput>(*this, config_for(*this, Pass::kWeights, size)));
     }
     schedule_ = main_.plan_schedule(*this);
-    add_first_steps(main_.config.variant);
+    add_first_steps(main_.config.variant, needs_audit());
     add_combine(problem.value_dim);
   }
 
@@ -96,12 +103,15 @@ class ForwardPlan final : public gpu::ForwardPlan {
   }
 
  private:
-  void attend(const Operands& operands, const Arguments& arguments,
+  void attend(const Operands& operands, const gpu::ForwardArguments& arguments,
               gpu::Launches& launches) const override {
-    ForwardParams params{common_params(operands, arguments.schedule), arguments.results,
-                         arguments.split_results, operands.broadcast(kVScale)};
+    ForwardParams params{common_params(operands, arguments.schedule),
+                         arguments.results,
+                         arguments.split_results,
+                         operands.broadcast(kVScale),
+                         {operands.bytes(kQRope), problem.layouts[kQ].sizes[3]}};
     params.common.q = gpu::in_bytes(arguments.q_layout, arguments.q);
-    main_.launch(schedule_, &params, launches);
+    main_.launch(operands, schedule_, params, launches);
   }
 
   TileKernel main_;
@@ -148,18 +158,44 @@ class BackwardPlan final : public gpu::BackwardPlan {
     const KeyGradientParams of_keys{common_params(operands, arguments.by_keys),
                                     operands.halfwords(kDk), operands.halfwords(kDv),
                                     arguments.statistics, sums};
-    queries_.launch(by_queries_, &of_queries, launches);
-    keys_.launch(by_keys_, &of_keys, launches);
+    queries_.launch(operands, by_queries_, of_queries, launches);
+    keys_.launch(operands, by_keys_, of_keys, launches);
     if (!fused()) return;
     // The first pass has used up the schedule's tickets, if it has any.
     if (by_queries_.draws_tickets()) prepare({arguments.by_queries}, launches);
     of_queries.post = true;
-    queries_.launch(by_queries_, &of_queries, launches);
+    queries_.launch(operands, by_queries_, of_queries, launches);
   }
 
   TileKernel keys_;
   TileKernel queries_;
   gpu::Reserved<float> sums_;
+};
+
+class TangentPlan final : public gpu::TangentPlan {
+ public:
+  TangentPlan(const Problem& posed, const gpu::DeviceInfo& info, const SizeClass& size)
+      : gpu::TangentPlan(posed, info, gpu::plain_target(info)), main_(*this, Pass::kTangent, size) {
+    schedule_ = main_.plan_schedule(*this);
+    add_steps(main_.config.variant);
+  }
+
+  std::string summary() const override {
+    return concat("portable tangent for ", target, " (", schedule_.summary(), ")");
+  }
+
+ private:
+  void differentiate(const Operands& operands, const schedule::Schedule& schedule,
+                     const kernels::TangentOperands& own, gpu::Launches& launches) const override {
+    const CommonParams common = common_params(operands, schedule);
+    TangentParams params{common, common, own};
+    params.tangents.q = operands.bytes(kDq);
+    params.tangents.k = operands.bytes(kDk);
+    params.tangents.v = operands.bytes(kDv);
+    main_.launch(operands, schedule_, params, launches);
+  }
+
+  TileKernel main_;
 };
 
 }  // namespace
@@ -169,8 +205,12 @@ std::unique_ptr<Plan> plan_pass(const Problem& problem, const gpu::DeviceInfo& d
   for (const Operand operand : gpu::kMatrices) {
     if (!gpu::is_read_apart(problem, operand)) gpu::check_strides(problem, operand);
   }
+  gpu::check_rope_start(problem);
   if (problem.direction == FOVEATE_FORWARD)
     return std::make_unique<ForwardPlan>(problem, device, size);
+  if (problem.direction == FOVEATE_TANGENT) {
+    return std::make_unique<TangentPlan>(problem, device, size);
+  }
   return std::make_unique<BackwardPlan>(problem, device, size);
 }
 

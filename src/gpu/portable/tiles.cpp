@@ -45,10 +45,11 @@ int registers_of(const Config& config) {
   const int head_sums = shape.slice_of(variant.head_dim) / 2;
   const int value_sums = shape.slice_of(variant.value_dim) / 2;
   int sums = shape.columns / 2;
-  if (config.pass == Pass::kForward) sums = value_sums;
+  if (config.makes_values()) sums = value_sums;
   if (config.pass == Pass::kQueryGradient) sums = head_sums;
   if (config.pass == Pass::kKeyGradient) sums = head_sums + value_sums;
   int scores = (config.holds_values() ? 2 : 1) * config.score_columns() / 2;
+  if (config.pass == Pass::kTangent) scores += shape.columns / 4 + 16;
   if (variant.element == Element::kFloat32) scores += std::max(shape.columns / 2, sums);
   const bool direct = variant.bias != Access::kNone || variant.reads_directly();
   const int rules = direct ? 16 + config.score_columns() / 4 : variant.plain() ? 0 : 16;
@@ -63,7 +64,8 @@ int registers_of(const Config& config) {
 // An estimate of the time for a sequence of `rows`, for comparing shapes alone.
 double cost_of(const Config& config, int rows, bool async_copies) {
   const Shape& shape = config.shape;
-  const bool gradient = config.pass == Pass::kQueryGradient || config.pass == Pass::kKeyGradient;
+  const bool gradient = config.pass == Pass::kQueryGradient || config.pass == Pass::kKeyGradient ||
+                        config.pass == Pass::kTangent;
   // The share of the work that each further slice adds.
   const double repeated = config.fused ? 0.05 : gradient ? 0.6 : 0.5;
   const double products = (1 + repeated * (shape.slices - 1)) * (1 + 0.25 / shape.stripes) *
@@ -142,6 +144,7 @@ i64 sums_a_head(const Problem& problem) {
 }
 
 SizeClass classify(const Problem& problem, const gpu::DeviceInfo& device) {
+  if (problem.direction == FOVEATE_TANGENT) return {};
   if (problem.direction == FOVEATE_BACKWARD) {
     constexpr int kFewestKeys = 448;
     const i64 sums = sums_a_head(problem) * problem.batch_entries() * problem.heads;
@@ -157,7 +160,7 @@ SizeClass classify(const Problem& problem, const gpu::DeviceInfo& device) {
 
 std::vector<SizeClass> classes(const gpu::Unsized& problem) {
   if (problem.direction == FOVEATE_BACKWARD) return {{}, {.fuses = true}};
-  if (problem.key_intervals) return {SizeClass{}};
+  if (problem.key_intervals || problem.direction == FOVEATE_TANGENT) return {SizeClass{}};
   std::vector<SizeClass> all{{16}, {64}, {kManyRows}};
   if (!problem.packed) all.push_back({16, true});
   if (!problem.cached()) all.emplace_back();
@@ -175,10 +178,11 @@ std::optional<Config> configure(const gpu::Unsized& problem, Pass pass, const Si
                 .values_in_keys = !problem.has(Operand::kV),
                 .fp8_queries = problem.fp8_inputs(),
                 .fnuz = problem.fnuz(),
-                .unaligned = problem.unaligned_cache()};
+                .unaligned = problem.unaligned_cache(),
+                .q_rope = problem.has(Operand::kQRope)};
   config.stream_k = packs && size.stream_k;
   Variant& variant = config.variant;
-  if (variant.element == Element::kFloat32 || config.fp8_queries)
+  if (variant.element == Element::kFloat32 || config.fp8_queries || variant.folds_late())
     variant.folded = kernels::Folded::kNothing;
 
   if (pass == Pass::kPrePost) {
@@ -186,7 +190,7 @@ std::optional<Config> configure(const gpu::Unsized& problem, Pass pass, const Si
     config.shape = {4, 1, 1, 16, 0, false, variant.head_dim > 128 ? 2 : 4};
     return config;
   }
-  if (pass == Pass::kKeyGradient && size.fuses && !problem.key_intervals &&
+  if (pass == Pass::kKeyGradient && size.fuses && !problem.key_intervals && !variant.rules.learns &&
       variant.element != Element::kFloat32 && variant.widest() <= 256 &&
       device.amd_target.empty()) {
     config.fused = true;
@@ -207,16 +211,16 @@ std::optional<Config> configure(const gpu::Unsized& problem, Pass pass, const Si
 }
 
 gpu::KernelSpec spec_of(const Config& config, const std::string& target) {
-  constexpr std::array kKernels{"forward",      "query_gradient", "key_gradient",
-                                "score_output", "score_output",   "pre_post"};
+  constexpr std::array kKernels{"forward",      "query_gradient", "key_gradient", "score_output",
+                                "score_output", "pre_post",       "tangent"};
   const auto& [variant, pass, shape, packs_and_splits, paged, values_in_keys, fp8_queries, fused,
-               stream_k, fnuz, unaligned] = config;
+               stream_k, fnuz, unaligned, q_rope] = config;
   const auto& [warps, stripes, slices, columns, stages, staged, resident] = shape;
   const std::string kernel = kKernels.at(static_cast<std::size_t>(pass));
   const std::string spelled = gpu::braced(
       variant, "Pass{" + std::to_string(static_cast<int>(pass)) + "}",
       gpu::braced(warps, stripes, slices, columns, stages, staged, resident), packs_and_splits,
-      paged, values_in_keys, fp8_queries, fused, stream_k, fnuz, unaligned);
+      paged, values_in_keys, fp8_queries, fused, stream_k, fnuz, unaligned, q_rope);
   return {"foveate_portable_" + kernel,
           gpu::rules_preamble(variant) + include("config.hpp") +
               "namespace foveate::portable {\nconstexpr Config kConfig" + spelled + ";\n}\n" +

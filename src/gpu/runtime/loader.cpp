@@ -16,6 +16,11 @@ auto& functions() {
   return loaded.get();
 }
 
+void set_function(ListedKernel& listed, void* function) {
+  listed.kernel.function = function;
+  listed.kernel.awaits_previous = parse_target(listed.spec.target).has_dependent_launch();
+}
+
 }  // namespace
 
 const std::vector<char>& kernel_image(const KernelSpec& spec, KernelSource source) {
@@ -24,32 +29,35 @@ const std::vector<char>& kernel_image(const KernelSpec& spec, KernelSource sourc
 }
 
 void load_kernel(int device, ListedKernel& listed, KernelSource source) {
-  Kernel& kernel = listed.kernel;
-  kernel.function = functions().get({device, kernel.shared_bytes, listed.spec}, [&] {
+  void* const function = functions().get({device, listed.kernel.shared_bytes, listed.spec}, [&] {
     const DeviceScope scope(device);
     const std::vector<char>& image = kernel_image(listed.spec, source);
     // Loading allocates device memory, which would end a capture in the default mode.
     const RelaxedCapture relaxed;
     return runtime().load(device, listed, image.data());
   });
-  kernel.awaits_previous = parse_target(listed.spec.target).has_dependent_launch();
+  set_function(listed, function);
 }
 
 void load_kernels(int device, KernelList& kernels, KernelSource source) {
   // This thread fetches the first that is missing, and makes every call of the driver.
-  const KernelSpec* first = nullptr;
+  std::vector<ListedKernel*> missing;
   std::vector<std::future<void>> others;
-  for (const ListedKernel& listed : kernels) {
-    if (functions().holds({device, listed.kernel.shared_bytes, listed.spec})) continue;
-    if (first == nullptr) {
-      first = &listed.spec;
-    } else {
+  for (ListedKernel& listed : kernels) {
+    // A server plans for each new token count, and finds every kernel loaded.
+    const auto key = std::tie(device, listed.kernel.shared_bytes, listed.spec);
+    if (void* const* loaded = functions().find(key)) {
+      set_function(listed, *loaded);
+      continue;
+    }
+    missing.push_back(&listed);
+    if (missing.size() > 1) {
       others.push_back(std::async([&listed, source] { kernel_image(listed.spec, source); }));
     }
   }
-  if (first != nullptr) kernel_image(*first, source);
+  if (!missing.empty()) kernel_image(missing.front()->spec, source);
   for (std::future<void>& other : others) other.get();
-  for (ListedKernel& listed : kernels) load_kernel(device, listed, source);
+  for (ListedKernel* listed : missing) load_kernel(device, *listed, source);
 }
 
 }  // namespace foveate::gpu

@@ -1,6 +1,7 @@
 // Values that are slow to make, each made once and kept.
 #pragma once
 
+#include <functional>
 #include <map>
 
 #include "problem/fork.hpp"
@@ -24,7 +25,13 @@ class OnceMap {
     return slot_of(key).get(make);
   }
 
-  bool holds(const Key& key) { return slot_of(key).made() != nullptr; }
+  // Null until the value is made. `key` may be anything that compares with a Key, to spare a copy.
+  template <class Like>
+  const Value* find(const Like& key) {
+    const std::scoped_lock lock(state_mutex());
+    const auto found = slots_.find(key);
+    return found == slots_.end() ? nullptr : found->second.made();
+  }
 
  private:
   Once<Value>& slot_of(const Key& key) {
@@ -32,7 +39,7 @@ class OnceMap {
     return slots_[key];
   }
 
-  std::map<Key, Once<Value>> slots_;
+  std::map<Key, Once<Value>, std::less<>> slots_;
 };
 
 }  // namespace foveate::gpu

@@ -4,6 +4,7 @@
 
 #include <optional>
 
+#include "gpu/steps/graph_steps.hpp"
 #include "gpu/steps/mask_summarizer.hpp"
 #include "gpu/steps/score_output.hpp"
 
@@ -45,6 +46,7 @@ class BackwardPlan : public GpuPlan {
   float unit_ = 0;
   Reserved<float> statistics_;
   std::optional<MaskSummarizer> summarizer_;
+  std::optional<GraphSteps> graph_steps_;
   const Kernel* sink_gradient_ = nullptr;
 };
 

@@ -4,29 +4,27 @@ namespace foveate::gpu {
 
 using enum Operand;
 
-void ForwardPlan::add_first_steps(const kernels::Variant& variant, bool passes_over_blocks) {
-  unit_ = score_params(problem, {}).unit_of(variant);
-  // A missing page reads as NaN, which spoils the tiles that see it. Only where some rows of a
-  // sequence may not meet it must they be told.
+bool ForwardPlan::needs_audit(bool passes_over_blocks) const {
   const schedule::Tiling& tiling = schedule_.tiling();
-  const bool audits = problem.has(kPageTable) &&
-                      (passes_over_blocks || i64{problem.rows_q} * tiling.pack > tiling.rows);
+  return problem.has(kPageTable) &&
+         (passes_over_blocks || i64{problem.rows_q} * tiling.pack > tiling.rows);
+}
+
+void ForwardPlan::add_first_steps(const kernels::Variant& variant, bool audits) {
+  unit_ = score_params(problem, {}).unit_of(variant);
   if (problem.has(kKNew) || audits) append_.emplace(*this);
   if (variant.mask == kernels::Access::kStaged) summarizer_.emplace(*this);
+  if (problem.flex.graph != nullptr) graph_steps_.emplace(*this);
 }
 
 void ForwardPlan::add_combine(int columns) {
-  const std::size_t count = schedule_.most_split_results();
+  const int count = schedule_.most_split_results();
   if (count == 0) return;
   const int rows = std::min(schedule_.tiling().rows, problem.rows_q * schedule_.tiling().pack);
-  const int padded = round_up(columns, 16);
   combine_ = {list(Small::kCombineSplits),
               reserve<int>(1),
               reserve<schedule::WorkItem>(count),
-              reserve<rules::SoftmaxState>(count * rows),
-              reserve<float>(count * rows * padded),
-              rows,
-              padded};
+              {*this, count, rows, columns}};
 }
 
 void ForwardPlan::add_weights(std::unique_ptr<ScoreOutput> weights) {
@@ -41,6 +39,9 @@ void ForwardPlan::launch(Operands operands, Launches& launches) const {
   const Appended appended = append_ ? append_->launch(operands, launches)
                                     : Appended{{}, buffers.data[kQ], problem.layouts[kQ]};
   if (summarizer_) operands.mask = summarizer_->launch(operands, launches);
+  std::optional<BoundFlex> flex;
+  if (graph_steps_)
+    operands.graph = &flex.emplace(graph_steps_->begin(operands, launches)).arguments;
   rules::Batch batch = batch_of(problem, buffers);
   batch.cache.faults = appended.faults;
   const schedule::Schedule schedule = schedule_.bind(batch, buffers);
@@ -51,7 +52,8 @@ void ForwardPlan::launch(Operands operands, Launches& launches) const {
                                  operands.direct<float>(kLse),
                                  operands.broadcast(kSinks),
                                  operands.direct<char>(kOutResidual),
-                                 {strided<float>(states_layout_, states), states_layout_.dim}};
+                                 {strided<float>(states_layout_, states), states_layout_.dim},
+                                 operands.direct<float>(kMaxScores)};
   const auto split_results = combine_ ? combine_->bind(buffers) : kernels::SplitResults{};
   attend(operands, {schedule, appended.q_layout, appended.q, results, split_results}, launches);
 

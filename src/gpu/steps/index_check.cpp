@@ -17,7 +17,8 @@ i64 span_of(const Layout& layout) {
 
 }  // namespace
 
-void check_index_data_if_asked(const Problem& problem, const Buffers& buffers) {
+void check_index_data_if_asked(const Problem& problem, const Buffers& buffers,
+                               const std::function<void(const Buffers&)>& use) {
   if (!problem.ragged() || !switched_on("FOVEATE_CHECK")) return;
   if (runtime().capturing(buffers.stream)) return;
   const RelaxedCapture relaxed;  // another thread may be capturing
@@ -36,6 +37,7 @@ void check_index_data_if_asked(const Problem& problem, const Buffers& buffers) {
   check_index_data(problem, on_host);
   std::vector<int> table(claims_of(problem).buckets());
   check_claims(problem, on_host, table.data());
+  use(on_host);
 }
 
 }  // namespace foveate::gpu

@@ -16,9 +16,9 @@ namespace foveate::gpu {
 
 constexpr i64 kAlignment = 16;
 
-inline constexpr std::array kMatrices{Operand::kQ,   Operand::kK,    Operand::kV,
-                                      Operand::kOut, Operand::kDout, Operand::kDq,
-                                      Operand::kDk,  Operand::kDv,   Operand::kOutResidual};
+inline constexpr std::array kMatrices{
+    Operand::kQ,  Operand::kK,  Operand::kV,  Operand::kOut,         Operand::kDout,
+    Operand::kDq, Operand::kDk, Operand::kDv, Operand::kOutResidual, Operand::kQRope};
 
 inline i64 element_bytes(const Layout& layout) { return greater(bytes_of(layout.dtype), 1); }
 
@@ -60,10 +60,19 @@ inline std::optional<std::string> stride_fault(const Layout& layout) {
   return std::nullopt;
 }
 
-// Both throw FOVEATE_UNSUPPORTED_LAYOUT.
+// These three throw FOVEATE_UNSUPPORTED_LAYOUT.
 inline void check_strides(const Problem& problem, Operand operand) {
   if (const auto fault = stride_fault(problem.layouts[operand])) {
     fail(FOVEATE_UNSUPPORTED_LAYOUT, name_of(operand), " has ", *fault);
+  }
+}
+
+// No kernel's load takes columns of both q and q_rope.
+inline void check_rope_start(const Problem& problem) {
+  const int columns = problem.layouts[Operand::kQ].sizes[3];
+  if (problem.has(Operand::kQRope) && columns % 8 != 0) {
+    fail(FOVEATE_UNSUPPORTED_LAYOUT, "q has ", columns,
+         " columns; beside q_rope, a GPU back end needs a multiple of 8");
   }
 }
 

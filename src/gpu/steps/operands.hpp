@@ -3,7 +3,7 @@
 
 #include "gpu/steps/matrices.hpp"
 #include "gpu/steps/variant.hpp"
-#include "schedule/scheduler.hpp"
+#include "kernels/common/params.hpp"
 
 namespace foveate::gpu {
 
@@ -11,7 +11,8 @@ namespace foveate::gpu {
 struct Operands {
   const Problem& problem;
   const Buffers& buffers;
-  rules::MaskSummary mask{};  // once there is one
+  rules::MaskSummary mask{};                     // once there is one
+  const rules::GraphArguments* graph = nullptr;  // likewise
 
   template <class T>
   kernels::Strided<T> direct(Operand operand) const {
@@ -30,6 +31,13 @@ struct Operands {
 
   rules::BroadcastView broadcast(Operand operand) const {
     return broadcast_view_of(problem, buffers, operand);
+  }
+
+  // From what forward left. `unit` is ScoreParams::unit_of.
+  kernels::Normalizers normalizers(float unit) const {
+    const bool has_states = problem.has(Operand::kSoftmaxState);
+    return {direct<const float>(has_states ? Operand::kSoftmaxState : Operand::kLse),
+            problem.layouts[Operand::kSoftmaxState].dim, has_states, unit};
   }
 
   // A family's CommonParams, which all start alike and go on with fields of their `own`.

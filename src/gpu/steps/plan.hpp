@@ -1,6 +1,8 @@
 // What every plan on a GPU is made of: pieces of workspace, listed kernels, and their launches.
 #pragma once
 
+#include <cstddef>
+#include <functional>
 #include <initializer_list>
 #include <string>
 #include <utility>
@@ -9,6 +11,7 @@
 #include "gpu/runtime/runtime.hpp"
 #include "gpu/steps/operands.hpp"
 #include "gpu/steps/small_kernels.hpp"
+#include "kernels/common/graph_params.hpp"
 #include "kernels/common/params.hpp"
 #include "problem/backend.hpp"
 
@@ -34,6 +37,18 @@ class Launches {
     runtime_.launch(kernel, ctas, const_cast<void*>(params), stream_, start_);
     start_ = Start::kOverlapPrevious;
   }
+  // For a kernel that is compiled with the problem's graph, if that has one.
+  template <class Params>
+  void add(const Kernel& kernel, unsigned ctas, const Params& params,
+           const rules::GraphArguments* graph) {
+    if (graph == nullptr) return add(kernel, ctas, &params);
+    const kernels::WithGraph<Params> both{*graph, params};
+    static_assert(sizeof both <= 4096, "the most that every GPU takes");
+    if constexpr (requires { params.common; }) {
+      static_assert(offsetof(Params, common.scores) == kernels::kScoresOffset);
+    }
+    add(kernel, ctas, &both);
+  }
   // The next launch starts only once the last has ended.
   void drain() { start_ = Start::kAfterPrevious; }
 
@@ -43,9 +58,10 @@ class Launches {
   Start start_ = Start::kAfterPrevious;
 };
 
-// With FOVEATE_CHECK=1, waits for the stream, copies the index vectors to the host and checks
-// them. Does nothing otherwise, or while the stream is capturing. Needs a DeviceScope.
-void check_index_data_if_asked(const Problem& problem, const Buffers& buffers);
+// With FOVEATE_CHECK=1, waits for the stream, copies the index vectors to the host, checks them and
+// passes them on. Does nothing otherwise, or while the stream is capturing. Needs a DeviceScope.
+void check_index_data_if_asked(const Problem& problem, const Buffers& buffers,
+                               const std::function<void(const Buffers&)>& use = Ignore{});
 
 class GpuPlan : public Plan {
  public:
@@ -77,7 +93,8 @@ class GpuPlan : public Plan {
   void run(const Buffers& buffers) const final {
     for (const Operand operand : aligned_) check_aligned(problem, buffers, operand);
     const DeviceScope scope(problem.device_index);
-    check_index_data_if_asked(problem, buffers);
+    check_index_data_if_asked(problem, buffers,
+                              [&](const Buffers& on_host) { check(buffers, on_host); });
     Launches launches(buffers.stream);
     launch({problem, buffers}, launches);
   }
@@ -88,6 +105,9 @@ class GpuPlan : public Plan {
 
  protected:
   virtual void launch(Operands operands, Launches& launches) const = 0;
+
+  // Whatever else FOVEATE_CHECK=1 should find.
+  virtual void check(const Buffers& /*buffers*/, const Buffers& /*on_host*/) const {}
 
   // Fills in the tables of those schedules that have one.
   void prepare(std::initializer_list<schedule::Schedule> schedules, Launches& launches) const {

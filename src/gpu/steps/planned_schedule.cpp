@@ -50,8 +50,8 @@ Policy policy_for(const Problem& problem, foveate_schedule asked, i64 items, int
   const auto* forced = std::ranges::find(kPolicies, asked, &NamedPolicy::forced_by);
   if (forced != kPolicies.end()) return forced->policy;
   if (items <= wave) return Policy::kSingleTile;
-  const bool equal =
-      problem.band.hides_nothing() && !problem.ragged() && !problem.has(Operand::kMask);
+  const bool equal = problem.band.hides_nothing() && !problem.ragged() &&
+                     !problem.has(Operand::kMask) && !problem.flex.has_lists();
   return equal && items <= i64{8} * wave ? Policy::kStaticPersistent : Policy::kDynamicPersistent;
 }
 
@@ -77,17 +77,25 @@ schedule::Tiling tiling_for(const Problem& problem, const DeviceInfo& device,
 }
 
 i64 most_packed_rows(const Problem& problem) {
-  // In a packed batch, one sequence may have nearly all the tokens.
-  return i64{problem.rows_q - (problem.packed ? problem.sequences - 1 : 0)} * pack_of(problem);
+  // Without a hint, one sequence of a packed batch may have nearly all the tokens.
+  const int tokens = problem.max_seqlen_q > 0
+                         ? std::min(problem.max_seqlen_q, problem.rows_q)
+                         : problem.rows_q - (problem.packed ? problem.sequences - 1 : 0);
+  return i64{tokens} * pack_of(problem);
 }
 
-bool suits_stream_k(const Problem& problem, int rows, int columns) {
+bool allows_stream_k(const Problem& problem, int rows, int columns) {
   const bool free =
       problem.schedule == FOVEATE_SCHEDULE_AUTO && problem.splits == 0 && !problem.batch_invariant;
   const i64 queries = i64{problem.rows_q} * problem.group_size();
-  const i64 blocks = i64{problem.sequences} * (problem.rows_k / columns + 1);
-  return free && !problem.packed && !problem.key_intervals && queries > 0 && queries <= rows &&
-         blocks > 0 && blocks <= kMaxRows;
+  const i64 tiles = all_sequences(problem) + (problem.packed ? queries / rows : 0);
+  return free && !problem.key_intervals && queries > 0 && queries <= kMaxRows &&
+         problem.sequences > 0 && tiles * (problem.rows_k / columns + 1) <= kMaxRows;
+}
+
+bool suits_stream_k(const Problem& problem, int rows, int columns) {
+  return !problem.packed && most_packed_rows(problem) <= rows &&
+         allows_stream_k(problem, rows, columns);
 }
 
 int checked_items(i64 count, i64 times) {
@@ -100,9 +108,12 @@ int checked_items(i64 count, i64 times) {
 }
 
 PlannedSchedule::PlannedSchedule(GpuPlan& plan, const TileShape& shape, foveate_schedule asked,
-                                 int resident)
-    : tiling_(tiling_for(plan.problem, plan.device, shape)) {
+                                 int resident, int group_parts)
+    : tiling_(tiling_for(plan.problem, plan.device, shape)), group_parts_(group_parts) {
   const Problem& problem = plan.problem;
+  whole_group_ctas_ = most_items(problem, tiling_);
+  tiling_.heads *= group_parts;
+  tiling_.cached_columns *= group_parts;
   const int wave = resident * plan.device.multiprocessors;
   const int unsplit = most_items(problem, tiling_);
   if (shape.split_kv && unsplit > 0) plan_splits(problem, wave, unsplit);
@@ -133,6 +144,33 @@ PlannedSchedule PlannedSchedule::in_stream_k(const Problem& problem, const sched
   return planned;
 }
 
+PlannedSchedule PlannedSchedule::in_step(const Problem& problem, const DeviceInfo& device,
+                                         const TileShape& shape, int most_results, bool tickets) {
+  PlannedSchedule planned;
+  planned.tiling_ = tiling_for(problem, device, shape);
+  const int unsplit = most_items(problem, planned.tiling_);
+  if (problem.splits > 0 || problem.batch_invariant) {
+    planned.plan_splits(problem, device.multiprocessors, unsplit);
+  } else {
+    planned.splitting_.forced = 0;
+    const int keys = round_up(problem.rows_k, shape.columns);
+    planned.most_splits_ = std::clamp(keys / schedule::Splitting::kFewestKeys, 1, most_results);
+    planned.most_split_results_ =
+        static_cast<int>(std::min<i64>(most_results, i64{unsplit} * planned.most_splits_));
+  }
+  const int items = unsplit + planned.most_split_results_;
+  const bool chosen = problem.schedule != FOVEATE_SCHEDULE_AUTO;
+  // Beside a schedule, tickets take a launch to clear, which a few waves don't repay.
+  constexpr int kFewWaves = 2;
+  const bool few = problem.scheduled && unsplit <= kFewWaves * device.multiprocessors;
+  planned.policy_ = chosen || (tickets && !few)
+                        ? policy_for(problem, problem.schedule, items, device.multiprocessors)
+                        : Policy::kStaticPersistent;
+  planned.ctas_ =
+      planned.policy_ == Policy::kSingleTile ? items : std::min(items, device.multiprocessors);
+  return planned;
+}
+
 // The capacity only tightens bounds here: the device would never choose more parts.
 void PlannedSchedule::plan_splits(const Problem& problem, int wave, i64 unsplit_items) {
   using schedule::Splitting;
@@ -156,6 +194,12 @@ void PlannedSchedule::plan_splits(const Problem& problem, int wave, i64 unsplit_
   }
 }
 
+void PlannedSchedule::end_on(int tiles, const Problem& problem) {
+  const i64 keys = i64{tiles} * tiling_.rows;
+  const i64 queries = std::min<i64>(keys * problem.rows_q / std::max(problem.rows_k, 1), kMaxRows);
+  tiling_.cached_columns = std::max(tiling_.cached_columns, static_cast<int>(queries));
+}
+
 void PlannedSchedule::keep_order(int distance, int columns) {
   // Only the heads that L2 serves together are interleaved.
   tiling_.cached_columns =
@@ -168,12 +212,22 @@ schedule::Schedule PlannedSchedule::bind(const rules::Batch& batch, const Buffer
   return {tiling_, batch, policy_.value_or(Policy{}), splitting_, table, in_order_};
 }
 
+schedule::Schedule PlannedSchedule::bind_whole_groups(const rules::Batch& batch,
+                                                      const Buffers& buffers) const {
+  // A table counts no heads, so it serves both.
+  schedule::Schedule whole = bind(batch, buffers);
+  whole.tiling.heads /= group_parts_;
+  whole.policy = Policy::kSingleTile;
+  return whole;
+}
+
 std::string PlannedSchedule::summary() const {
   const char* name =
       policy_ ? std::ranges::find(kPolicies, *policy_, &NamedPolicy::policy)->name : "stream-K";
   const char* splits = splitting_.forced == 0 ? ", balanced over at most " : ", at most ";
   return concat(tiling_.rows, "x", tiling_.columns, ", ", name, ", ", ctas_, " blocks",
-                most_splits_ > 1 ? concat(splits, most_splits_, " splits") : "");
+                most_splits_ > 1 ? concat(splits, most_splits_, " splits") : "",
+                group_parts_ > 1 ? concat(", groups in ", group_parts_, " parts") : "");
 }
 
 }  // namespace foveate::gpu

@@ -2,8 +2,6 @@
 // gradient in backward.
 #pragma once
 
-#include <algorithm>
-
 #include "gpu/steps/planned_schedule.hpp"
 #include "schedule/score_tiles.hpp"
 
@@ -14,26 +12,43 @@ class ScoreOutput {
   virtual ~ScoreOutput() = default;
 
   // Follows the kernel that ran `schedule`. Only the gradient needs `delta`.
-  virtual void launch(const Operands& operands, schedule::Schedule schedule,
-                      const kernels::Normalizers& normalizers, const kernels::Strided<float>& delta,
-                      Launches& launches) const = 0;
+  void launch(const Operands& operands, const schedule::Schedule& schedule,
+              const kernels::Normalizers& normalizers, const kernels::Strided<float>& delta,
+              Launches& launches) const;
+
+  // Groups of sequences that sum a shared bias's gradient apart; 1 if they don't.
+  int parts() const { return sum_ == nullptr ? 1 : shape_.batch; }
 
  protected:
-  ScoreOutput(GpuPlan& plan, ListedKernel kernel, int rows, int columns, int most_ctas)
-      : kernel_(*plan.list(std::move(kernel))),
-        result_(plan.problem.has(Operand::kWeights) ? Operand::kWeights : Operand::kDbias),
-        tiling_{plan.problem.band, Side::kQuery, rows, columns, plan.problem.heads, 1, 0} {
-    const auto [batch, queries, heads, keys] = plan.problem.layouts[result_].sizes;
-    shape_ = {batch, heads, queries, keys};
-    const schedule::ResultShape one_head{1, 1, queries, keys};
-    ctas_ = std::min(checked_items(one_head.tiles(tiling_), i64{batch} * heads), most_ctas);
-  }
+  struct Grid {
+    int rows;
+    int columns;
+    int resident;  // CTAs that the GPU runs at once
+    int most_ctas;
+  };
+
+  struct Arguments {
+    schedule::Schedule schedule;
+    kernels::Normalizers normalizers;
+    kernels::Strided<float> delta;
+    rules::BroadcastView result;
+    bool in_parts;  // then the result is fp32
+  };
+
+  ScoreOutput(GpuPlan& plan, ListedKernel kernel, const Grid& grid);
+
+  virtual void launch_tiles(const Operands& operands, const Arguments& arguments,
+                            Launches& launches) const = 0;
 
   const Kernel& kernel_;
   Operand result_;
   schedule::Tiling tiling_;
   schedule::ResultShape shape_{};
   unsigned ctas_ = 0;
+
+ private:
+  const Kernel* sum_ = nullptr;
+  Reserved<float> parts_;
 };
 
 }  // namespace foveate::gpu

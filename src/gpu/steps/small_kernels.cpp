@@ -4,6 +4,7 @@
 #include "gpu/steps/variant.hpp"
 #include "kernels/common/params.hpp"
 #include "kernels/small/append_params.hpp"
+#include "kernels/small/step_params.hpp"
 #include "kernels/small/summarize_mask_params.hpp"
 
 namespace foveate::gpu {
@@ -22,10 +23,21 @@ ListedKernel small_kernel(Small kernel, const Problem& problem, const std::strin
                     {AppendParams::kThreads, AppendParams::kSharedBytes});
     case Small::kCombineSplits:
       return listed("combine_splits", element_preamble(element));
+    case Small::kFinishStep:
+      return listed("finish_step", element_preamble(element),
+                    {kSmallKernelThreads, FinishStepParams::kSharedBytes});
+    case Small::kGraphGradients:
+      return listed("graph_gradients");
+    case Small::kMapBlocks:
+      return listed("map_blocks");
+    case Small::kMakeStep:
+      return listed("make_step");
     case Small::kPrepare:
       return listed("prepare");
     case Small::kSinkGradient:
       return listed("sink_gradient");
+    case Small::kSumBiasParts:
+      return listed("sum_bias_parts", element_preamble(element));
     default:
       return listed("summarize_mask", "",
                     {SummarizeMaskParams::kThreads, SummarizeMaskParams::kSharedBytes});
@@ -39,10 +51,12 @@ KernelList optional_small_kernels(const Problem& problem, const DeviceInfo& devi
     if (possible) kernels.push_back(small_kernel(kernel, problem, compiled_for));
   };
   const bool forward = problem.direction == FOVEATE_FORWARD;
+  const bool backward = problem.direction == FOVEATE_BACKWARD;
   add(true, Small::kPrepare, target);
   add(problem.cached(), Small::kAppend, target);
   add(forward && !problem.has(Operand::kKeyScores), Small::kCombineSplits, target);
-  add(!forward && problem.has(Operand::kSinks), Small::kSinkGradient, target);
+  add(backward && problem.has(Operand::kSinks), Small::kSinkGradient, target);
+  add(backward && problem.has(Operand::kDbias), Small::kSumBiasParts, target);
   add(problem.has(Operand::kMask), Small::kSummarizeMask, plain_target(device));
   return kernels;
 }

@@ -9,15 +9,20 @@ namespace foveate::gpu {
 enum class Small : std::uint8_t {
   kAppend,
   kCombineSplits,
+  kFinishStep,
+  kGraphGradients,
+  kMakeStep,
+  kMapBlocks,
   kPrepare,
   kSinkGradient,
+  kSumBiasParts,
   kSummarizeMask
 };
 
 ListedKernel small_kernel(Small kernel, const Problem& problem, const std::string& target);
 
-// Those that come and go with what a manifest's entry leaves open: lengths, splits, the schedule,
-// k_new, dsinks, and a mask that the caller summarises.
+// Those that come and go with what a manifest's entry leaves open: lengths, splits, parts, the
+// schedule, k_new, dsinks, and a mask that the caller summarises.
 KernelList optional_small_kernels(const Problem& problem, const DeviceInfo& device,
                                   const std::string& target);
 

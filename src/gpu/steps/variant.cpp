@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "problem/graph.hpp"
 #include "problem/score_rules.hpp"
 
 namespace foveate::gpu {
@@ -17,16 +18,18 @@ float last_factor(const Problem& problem, const ScoreRules& rules) {
 Folded folded_of(const Problem& problem, const ScoreRules& rules) {
   const bool added_to = problem.has(Operand::kBias) || problem.key_intervals;
   if (added_to || !rules::foldable(last_factor(problem, rules))) return Folded::kNothing;
-  if (rules.count == 0) return problem.fp8_cache() ? Folded::kNothing : Folded::kScale;
+  if (rules.count == 0) return Folded::kScale;
   return rules.of[rules.count - 1].spec->traits.scaled ? Folded::kLastRule : Folded::kNothing;
 }
 
-kernels::RuleList list_of(const ScoreRules& rules) {
+kernels::RuleList list_of(const Problem& problem, const ScoreRules& rules) {
   kernels::RuleList list{.count = rules.count, .derivative = has_derivative(rules)};
   for (int i = 0; i < rules.count; ++i) {
     list.specs[i] = rules.of[i].spec;
     list.guarded |= list.specs[i]->traits.guarded;
+    list.learns |= list.specs[i]->traits.learns;
   }
+  if (problem.flex.graph != nullptr) list.graph = problem.flex.graph->source.c_str();
   return list;
 }
 
@@ -38,13 +41,16 @@ kernels::Variant variant_of(const Problem& problem, Access bias, Access mask) {
           .head_dim = problem.head_dim,
           .value_dim = problem.value_dim,
           .folded = folded_of(problem, rules),
-          .rules = list_of(rules),
+          .rules = list_of(problem, rules),
           .dropout = problem.dropped_steps > 0,
           .bias = problem.has(Operand::kBias) ? bias : Access::kNone,
           .bias_fp32 = problem.layouts[Operand::kBias].dtype == FOVEATE_FLOAT32,
-          .mask = problem.has(Operand::kMask) ? mask : Access::kNone,
+          .mask = problem.has(Operand::kMask) ? mask
+                  : problem.flex.has_lists()  ? Access::kListed
+                                              : Access::kNone,
           .fp8 = problem.fp8_cache() || problem.fp8_inputs(),
-          .key_intervals = problem.key_intervals ? mask : Access::kNone};
+          .key_intervals = problem.key_intervals ? mask : Access::kNone,
+          .max_scores = problem.has(Operand::kMaxScores)};
 }
 
 kernels::ScoreParams score_params(const Problem& problem, const Buffers& buffers) {
@@ -72,7 +78,7 @@ std::string spell(Element element) {
 }
 
 std::string spell(Access access) {
-  constexpr std::array kNames{"kNone", "kDirect", "kStaged"};
+  constexpr std::array kNames{"kNone", "kDirect", "kStaged", "kListed"};
   return std::string("Access::") + kNames.at(static_cast<std::size_t>(access));
 }
 
@@ -82,14 +88,14 @@ std::string spell(Folded folded) {
 }
 
 std::string spell(const kernels::RuleList& rules) {
-  return braced(rules.count, rules.derivative, rules.guarded);
+  return braced(rules.count, rules.derivative, rules.guarded, rules.learns);
 }
 
 std::string spell(const kernels::Variant& variant) {
   const auto& [element, head_dim, value_dim, folded, rules, dropout, bias, bias_fp32, mask, fp8,
-               key_intervals] = variant;
+               key_intervals, max_scores] = variant;
   return braced(element, head_dim, value_dim, folded, rules, dropout, bias, bias_fp32, mask, fp8,
-                key_intervals);
+                key_intervals, max_scores);
 }
 
 std::string precision_preamble(Element element) {
@@ -97,7 +103,8 @@ std::string precision_preamble(Element element) {
 }
 
 std::string rules_preamble(const kernels::Variant& variant) {
-  std::string sources = "#include \"rules/built_in.hpp\"\n";
+  std::string sources =
+      variant.rules.graph != nullptr ? variant.rules.graph : "#include \"rules/built_in.hpp\"\n";
   std::string types;
   for (int i = 0; i < variant.rules.count; ++i) {
     sources += variant.rules.specs[i]->source;

@@ -44,6 +44,8 @@ __device__ __forceinline__ Index block_count() {
 
 #define expf __builtin_expf
 #define logf __builtin_logf
+#define log2f __builtin_log2f
+#define floorf __builtin_floorf
 #define fabsf __builtin_fabsf
 #define fmaf __builtin_fmaf
 #define fmaxf __builtin_fmaxf

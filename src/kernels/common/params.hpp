@@ -5,12 +5,12 @@
 #include "kernels/common/tensors.hpp"
 #include "rules/broadcast_view.hpp"
 #include "rules/combine.hpp"
-#include "schedule/scheduler.hpp"
+#include "schedule/score_tiles.hpp"
 
 namespace foveate::kernels {
 
 constexpr int kSmallKernelThreads = 256;
-constexpr int kSmallKernelSharedBytes = 128;  // for CtaTeam
+constexpr int kSmallKernelSharedBytes = 160;  // for CtaTeam
 
 struct PrepareParams {
   schedule::Schedule schedules[2];  // one a CTA
@@ -29,6 +29,7 @@ struct Results {
   rules::BroadcastView sinks;
   Strided<char> residuals;
   SavedStates states;
+  Strided<float> max_scores;
 };
 
 // What the later kernels make the weights again from.
@@ -68,6 +69,26 @@ struct CombineParams {
 struct RowStatistics {
   Strided<float> delta;  // rowsum(dO * O) - dLSE; 0 for padding
   i64 apart;             // A Shift's value and pivot follow, each this much further on.
+};
+
+// What the tangent pass takes beside q, k, v and their tangents. Only the first, the normalizers
+// and dout are always there.
+struct TangentOperands {
+  Strided<const u16> out;  // an fp32 element passes as two
+  Strided<const char> residuals;
+  Normalizers normalizers;
+  rules::BroadcastView sinks;
+  rules::BroadcastView dsinks;
+  rules::BroadcastView dbias;
+  Strided<u16> dout;
+  Strided<float> dlse;
+};
+
+struct BiasPartsParams {
+  const float* parts;  // contiguous, with that shape
+  schedule::ResultShape shape;
+  rules::BroadcastView result;
+  bool fp32;
 };
 
 struct SinkGradientParams {

@@ -31,12 +31,13 @@ struct WarpTeam {
 
  private:
   template <class T>
-  FOVEATE_DEVICE static T exchange(T x, int step) {
-    return ptx::exchange(x, step);
-  }
-  FOVEATE_DEVICE static schedule::Tally exchange(const schedule::Tally& x, int step) {
-    return {ptx::exchange(x.entries, step), ptx::exchange(x.units, step),
-            ptx::exchange(x.split_units, step)};
+  FOVEATE_DEVICE static T exchange(const T& x, int step) {
+    const auto of_other = [step](auto number) { return ptx::exchange(number, step); };
+    if constexpr (requires { x.mapped(of_other); }) {
+      return x.mapped(of_other);
+    } else {
+      return of_other(x);
+    }
   }
 };
 

@@ -13,6 +13,7 @@ enum class Access : int {
   kNone,
   kDirect,  // element by element from global memory, at any strides
   kStaged,  // a block at a time through shared memory
+  kListed,  // a mask that is a graph's, within the blocks that its lists name
 };
 
 // The last positive factor of the logits can wait, and go into the exponential for free.
@@ -23,7 +24,9 @@ struct RuleList {
   int count = 0;
   bool derivative = false;  // whether any of them has this trait
   bool guarded = false;
-  const rules::RuleSpec* specs[rules::kMostRules] = {};  // on the host
+  bool learns = false;
+  const rules::RuleSpec* specs[rules::kMostRules] = {};  // on the host, as is the next
+  const char* graph = nullptr;  // the source of an expression graph, which may be only a mask
 };
 
 struct Variant {
@@ -38,6 +41,7 @@ struct Variant {
   Access mask = Access::kNone;
   bool fp8 = false;                      // K and V are e4m3
   Access key_intervals = Access::kNone;  // the keys are a dynamic mask's packed keys
+  bool max_scores = false;               // forward writes each row's largest logit
 
   FOVEATE_SHARED constexpr int widest() const { return greater(head_dim, value_dim); }
   // Whether the blocks that a tile visits depend on data.
@@ -48,6 +52,8 @@ struct Variant {
   FOVEATE_SHARED constexpr bool reads_directly() const {
     return rules.guarded || bias == Access::kDirect || mask == Access::kDirect;
   }
+  // FP8's scales are known only on the device, and may differ from head to head.
+  FOVEATE_SHARED constexpr bool folds_late() const { return fp8 && folded == Folded::kScale; }
   FOVEATE_SHARED constexpr bool plain() const {
     return rules.count == 0 && !dropout && bias == Access::kNone && !skips();
   }
@@ -65,9 +71,9 @@ struct ScoreParams {
   rules::Capture mask;
   rules::KeyIntervals key_intervals;
 
-  // The factor that is folded, before any that FP8 inputs add.
+  // The factor that is folded. One that is folded late is taken out of a split result's top.
   FOVEATE_SHARED constexpr float unit_of(const Variant& variant) const {
-    return variant.folded == Folded::kNothing ? 1.0F : last_factor;
+    return variant.folded == Folded::kNothing || variant.folds_late() ? 1.0F : last_factor;
   }
 };
 

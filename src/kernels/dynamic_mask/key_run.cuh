@@ -117,7 +117,7 @@ class KeyRun {
   // they may have the most copies.
   FOVEATE_DEVICE static schedule::WorkItem find_item(const schedule::Schedule& schedule) {
     if (schedule.batch.ragged()) {
-      return schedule::Scheduler<WarpTeam, kKeyTile>(schedule, schedule.table, blockIdx.x, 0, {})
+      return schedule::Scheduler<WarpTeam, kKeyTile>(schedule, schedule.table, {blockIdx.x, 0}, {})
           .next();
     }
     const u32 heads = schedule.tiling.heads;

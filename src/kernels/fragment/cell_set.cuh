@@ -15,11 +15,13 @@ class CellSet {
     return (bits_[cell.half()] & 1U << cell.ordinal()) != 0;
   }
 
-  // Makes a row the cells in `columns`, counted from the fragment's first.
-  FOVEATE_DEVICE void assign(int half, Range columns) {
-    bits_[half] =
-        ptx::low_bits(cells_before(columns.end)) & ~ptx::low_bits(cells_before(columns.begin));
+  // A bit for each of a row's cells in `columns`, counted from the fragment's first.
+  FOVEATE_DEVICE static u32 cells_in(Range columns) {
+    return ptx::low_bits(cells_before(columns.end)) & ~ptx::low_bits(cells_before(columns.begin));
   }
+
+  FOVEATE_DEVICE void assign(int half, Range columns) { bits_[half] = cells_in(columns); }
+  FOVEATE_DEVICE void keep_cells(int half, u32 cells) { bits_[half] &= cells; }
 
   // Keeps a row's cells whose columns are set in `words`, a bit for every column.
   FOVEATE_DEVICE void keep(int half, const u32* words) {

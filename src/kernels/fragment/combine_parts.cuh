@@ -11,22 +11,37 @@ struct Combined {
   rules::SoftmaxState state{-ptx::infinity(), 0};
   Four columns{};
 
-  FOVEATE_DEVICE void add(rules::SoftmaxState other_state, const Four& other, Units units) {
-    const float base2 = units.base2_at(greater(state.top, other_state.top));
-    const rules::Combination joined =
-        rules::combine(state, other_state, [base2](float x) { return ptx::exp2(x * base2); });
-    state = joined.state;
+  // All are weighed against one top, so that none waits for another. A NaN in any state reaches the
+  // sum.
+  template <int kCount>
+  FOVEATE_DEVICE void add(const Combined (&others)[kCount], Units units) {
+    float top = state.top;
     FOVEATE_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      columns.of[i] = columns.of[i] * joined.first + other.of[i] * joined.second;
+    for (const Combined& other : others) top = fmaxf(top, other.state.top);
+    const float base2 = units.base2_at(top);
+    // Equal tops may both be -inf, whose difference is NaN.
+    const auto weight = [&](float own) {
+      return own == top ? 1.0F : ptx::exp2((own - top) * base2);
+    };
+    const float kept = weight(state.top);
+    state = {top, state.sum * kept};
+    FOVEATE_UNROLL
+    for (float& x : columns.of) x *= kept;
+    FOVEATE_UNROLL
+    for (const Combined& other : others) {
+      const float factor = weight(other.state.top);
+      state.sum = fmaf(other.state.sum, factor, state.sum);
+      FOVEATE_UNROLL
+      for (int i = 0; i < 4; ++i) columns.of[i] = fmaf(other.columns.of[i], factor, columns.of[i]);
     }
   }
 
   FOVEATE_DEVICE void add_lane(int lane_xor, Units units) {
-    Four other;
+    Combined other[1] = {
+        {{ptx::exchange(state.top, lane_xor), ptx::exchange(state.sum, lane_xor)}}};
     FOVEATE_UNROLL
-    for (int i = 0; i < 4; ++i) other.of[i] = ptx::exchange(columns.of[i], lane_xor);
-    add({ptx::exchange(state.top, lane_xor), ptx::exchange(state.sum, lane_xor)}, other, units);
+    for (int i = 0; i < 4; ++i) other[0].columns.of[i] = ptx::exchange(columns.of[i], lane_xor);
+    add(other, units);
   }
 
   // As a part of a still larger whole.
@@ -40,9 +55,20 @@ struct Combined {
                              Units units) const {
     const Finish finish = end_row(results, row, state, units, column == 0);
     u16* out = results.out.at(row.position);
+    const bool at_once = kElement != Element::kFloat32 && column + 4 <= dim;
+    if constexpr (kElement != Element::kFloat32) {
+      struct alignas(8) Rounded {
+        u32 word[2];
+      };
+      if (at_once) {
+        *reinterpret_cast<Rounded*>(out + column) = {
+            {finish.word<kElement>(columns.of[0], columns.of[1]),
+             finish.word<kElement>(columns.of[2], columns.of[3])}};
+      }
+    }
     FOVEATE_UNROLL
     for (int i = 0; i < 4; ++i) {
-      if (column + i >= dim) continue;
+      if (at_once || column + i >= dim) continue;
       if constexpr (kElement == Element::kFloat32) {
         reinterpret_cast<float*>(out)[column + i] = finish.scaled(columns.of[i]);
       } else {
@@ -77,32 +103,45 @@ struct Share {
 
 constexpr int kPartsAtOnce = 4;
 
-// Parts `first`, `first + step`, ... of one row. Their loads go out together.
-FOVEATE_DEVICE Combined combine_parts(const SplitResults& split_results, const Share& share,
-                                      int row, int column, int first, int step, Units units) {
+// Where four columns of one row of a split result lie.
+struct Part {
+  const rules::SoftmaxState* state;
+  const Four* columns;
+
+  FOVEATE_DEVICE Part(const SplitResults& results, int index, int row, int column)
+      : state(&results.state(index, row)),
+        columns(reinterpret_cast<const Four*>(results.row_of(index, row) + column)) {}
+};
+
+// Parts `first`, `first + step`, ... of `count`, which `part_at` finds. Their loads go out
+// together.
+template <class PartAt>
+FOVEATE_DEVICE Combined combine_parts(int first, int count, int step, Units units, PartAt part_at) {
   Combined combined;
   FOVEATE_NO_UNROLL
-  for (; first < share.parts; first += kPartsAtOnce * step) {
-    Combined part[kPartsAtOnce];
+  for (; first < count; first += kPartsAtOnce * step) {
+    Combined loaded[kPartsAtOnce];
     FOVEATE_UNROLL
     for (int i = 0; i < kPartsAtOnce; ++i) {
-      if (first + i * step >= share.parts) continue;
-      const int index = share.first_index + first + i * step;
-      part[i].state = split_results.state(index, row);
-      part[i].columns = *reinterpret_cast<const Four*>(split_results.row_of(index, row) + column);
+      if (first + i * step >= count) continue;
+      const Part part = part_at(first + i * step);
+      loaded[i] = {*part.state, *part.columns};
     }
-    FOVEATE_UNROLL
-    for (const Combined& other : part) combined.add(other.state, other.columns, units);
+    combined.add(loaded, units);
   }
   return combined;
+}
+
+// 2^spread neighbouring lanes share four columns, so that each has few parts to wait for.
+FOVEATE_DEVICE int spread_for(int parts) {
+  return lesser(schedule::top_bit((parts - 1) / kPartsAtOnce * 2 + 1), 5);
 }
 
 // Calls `keep(row, column, combined)` for this CTA's share of the tile's first `rows`.
 template <int kThreads, class Keep>
 FOVEATE_DEVICE void combine_share(const SplitResults& split_results, const Share& share, int rows,
                                   Units units, Keep keep) {
-  // 2^spread neighbouring lanes share four columns, so that each has few parts to wait for.
-  const int spread = lesser(schedule::top_bit((share.parts - 1) / kPartsAtOnce * 2 + 1), 5);
+  const int spread = spread_for(share.parts);
   const int sharers = 1 << spread;
   const u32 across = split_results.columns / 4;
   const u32 places = rows * across;
@@ -113,8 +152,9 @@ FOVEATE_DEVICE void combine_share(const SplitResults& split_results, const Share
     const u32 place = base + (threadIdx.x >> spread);
     const int row = static_cast<int>(place / across);
     const int column = static_cast<int>(place % across * 4);
-    Combined combined = combine_parts(split_results, share, row, column,
-                                      place < places ? sharer : share.parts, sharers, units);
+    Combined combined = combine_parts(
+        place < places ? sharer : share.parts, share.parts, sharers, units,
+        [&](int part) { return Part(split_results, share.first_index + part, row, column); });
     FOVEATE_NO_UNROLL
     for (int step = 1; step < sharers; step *= 2) combined.add_lane(step, units);
     if (place < places && sharer == 0) keep(row, column, combined);

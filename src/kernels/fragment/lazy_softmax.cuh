@@ -8,14 +8,25 @@
 
 namespace foveate::kernels {
 
-// kTrains: whether a backward pass may follow.
-template <bool kTrains>
+// kTrains: whether a backward pass may follow. kPeaks: whether peak() is wanted.
+template <bool kTrains, bool kPeaks>
 class LazySoftmax : public Softmax {
  public:
+  FOVEATE_DEVICE void begin() {
+    Softmax::begin();
+    heaviest_[0] = heaviest_[1] = 0;
+  }
+
+  FOVEATE_DEVICE float peak(int half, Units units) const {
+    const Anchor anchor = anchor_at(top_[half], units);
+    const float above = ptx::log2(quad_max(heaviest_[half])) - anchor.exponent(top_[half]);
+    return top_[half] + fmaxf(above, 0) * ptx::reciprocal(anchor.factor);
+  }
+
   // Whether any of the warp's rows has yet to see a key, which rules out try_weights().
   FOVEATE_DEVICE bool blind() const { return ptx::any_lane(blind(0) || blind(1)); }
 
-  // Fills `weights`. If a row has outgrown its top, returns false and counts nothing, and
+  // Fills `weights`. If a row has outgrown its top, returns false and sums nothing, and
   // find_weights() must follow. A row is `settled` once its top has been raised for this block.
   template <Element kWeight, int kColumns>
   FOVEATE_DEVICE bool try_weights(Fragment<kColumns>& logits, Packed<kWeight, kColumns>& weights,
@@ -27,6 +38,7 @@ class LazySoftmax : public Softmax {
       x = ptx::exp2(anchor_[cell.half()].exponent(logits.value[cell.index]));
       float& run = runs[cell.half()][cell.ordinal() % kRuns];
       run = cell.ordinal() < kRuns ? x : run + x;
+      if constexpr (kPeaks) heaviest_[cell.half()] = heavier(heaviest_[cell.half()], x);
     });
     weights.assign(wide);
     float added[2];
@@ -65,6 +77,11 @@ class LazySoftmax : public Softmax {
  private:
   FOVEATE_DEVICE bool blind(int half) const { return top_[half] == -ptx::infinity(); }
 
+  // Weights order as their bits do, and one instruction compares three integers.
+  FOVEATE_DEVICE static float heavier(float a, float b) {
+    return __uint_as_float(greater(__float_as_uint(a), __float_as_uint(b)));
+  }
+
   template <int kColumns>
   FOVEATE_DEVICE void raise(Fragment<kColumns>& logits, Units units, Both<bool> rises) {
     float top[2] = {top_[0], top_[1]};
@@ -76,6 +93,11 @@ class LazySoftmax : public Softmax {
     for (int half = 0; half < 2; ++half) {
       const float found = quad_max(top[half]);
       anchor_[half] = move_top(half, rises[half] ? found : top_[half], units);
+      if constexpr (kPeaks) {
+        // A weight that overflowed is of this block, which is about to be weighed again.
+        float& heaviest = heaviest_[half];
+        heaviest = heaviest < ptx::infinity() ? heaviest * shrink(half) : 0;
+      }
     }
   }
 
@@ -89,6 +111,7 @@ class LazySoftmax : public Softmax {
 
   Anchor anchor_[2];
   bool over_[2];
+  float heaviest_[2];  // of the thread's weights
 };
 
 }  // namespace foveate::kernels

@@ -4,6 +4,7 @@
 
 #include "kernels/common/variant.hpp"
 #include "kernels/fragment/cell_set.cuh"
+#include "kernels/fragment/graph_cells.cuh"
 #include "kernels/fragment/packed_keys.cuh"
 #include "kernels/fragment/rows.cuh"
 #include "kernels/fragment/score_rules.cuh"
@@ -15,6 +16,9 @@ namespace foveate::kernels {
 template <Variant kVariant, Side kSide>
 class Logits {
  public:
+  // Whether a backward kernel calls learn(), and leaves the rules' derivative to that.
+  static constexpr bool kLearns = kVariant.rules.learns && kSide == Side::kQuery;
+
   FOVEATE_DEVICE explicit Logits(const ScoreParams& params) : params_(params) {}
 
   FOVEATE_DEVICE Units units() const {
@@ -68,7 +72,10 @@ class Logits {
     if constexpr (kVariant.dropout) stream_ = params_.dropout.stream(index, heads[0]);
     FOVEATE_UNROLL
     for (int half = 0; half < 2; ++half) {
-      rules_.enter(params_.captures, row(half), half);
+      RuleRow measured = row(half);
+      measured.index.len_q = sequence.q.length;
+      measured.index.len_k = sequence.k.length;
+      rules_.enter(params_.captures, measured, half);
       bias_.enter(&params_.bias, row(half), half);
       mask_.enter(&params_.mask, row(half), half);
     }
@@ -92,6 +99,21 @@ class Logits {
     apply_chain(dots, column, Ignore{});
   }
 
+  // The cells that a graph's mask shows. A kernel may ask while the block's product runs, and put
+  // the answer in the block.
+  template <int kColumns, class Block>
+  FOVEATE_DEVICE Both<u32> shown(const Block& block) const {
+    Both<u32> cells{{~0U, ~0U}};
+    if constexpr (requires { block.shown; }) {
+      cells = block.shown;
+    } else if constexpr (kVariant.mask == Access::kListed) {
+      if (block.masked) cells = graph_cells<kColumns>(block.column).shown();
+      // Or the compiler would put this off until its use.
+      for (u32& word : cells.of) ptx::pin(word);
+    }
+    return cells;
+  }
+
   // Turns the dot products of `block` into logits in units(), with -inf for hidden cells. The block
   // has a `column`, and gives whatever is staged. If the rules have a derivative, it goes to
   // `on_derivative(cell, derivative)` as soon as it is known, as there is no room to keep it.
@@ -109,6 +131,21 @@ class Logits {
       apply_chain(dots, block.column, on_derivative);
       add_and_hide(dots, block);
     }
+  }
+
+  // Takes a block's dot products and the gradients of its logits, which it adds to those of a
+  // graph's tensors and then turns into dS. Unused rows must be hidden. Of warps that share rows,
+  // only one `adds`.
+  template <int kColumns>
+  FOVEATE_DEVICE void learn(Fragment<kColumns> dots, Fragment<kColumns>& ds, int column,
+                            bool adds = true) const {
+    Fragment<kColumns> scores = dots;
+    scores.each([&](float& x, Cell) { x = ptx::rounded_product(x, params_.scale); });
+    if (adds) graph_cells<kColumns>(column).learn(scores, ds);
+    apply_chain(dots, column, [&](Cell cell, float derivative) {
+      float& x = ds.value[cell.index];
+      x = x == 0 ? 0 : x * derivative;
+    });
   }
 
   // For a kernel whose rows are keys: takes each block's dS, and writes the sums as the gradients
@@ -169,8 +206,8 @@ class Logits {
 
  private:
   static constexpr bool kPackedKeys = kVariant.key_intervals != Access::kNone;
-  // FP8's scales are known only on the device, and any that don't fold take the slow path.
-  static constexpr bool kFoldsLate = kVariant.fp8 && kVariant.folded == Folded::kScale;
+  // Any scales that don't fold then take the slow path.
+  static constexpr bool kFoldsLate = kVariant.folds_late();
   static constexpr bool kHasRules = ScoreRules::kCount > 0;
 
   using Bias = Either<kVariant.bias_fp32, rules::Bias<Element::kFloat32, float>,
@@ -186,6 +223,12 @@ class Logits {
     } else {
       return cuts<kColumns>(block.column);
     }
+  }
+
+  // Only for a kernel that has a graph.
+  template <int kColumns>
+  FOVEATE_DEVICE GraphCells<Generated, kSide, kColumns> graph_cells(int column) const {
+    return {graph_of(params_), sequence_, heads_, {{token_[0], token_[1]}}, column};
   }
 
   FOVEATE_DEVICE bool folds() const { return rules::foldable(key_scale_ * params_.scale); }
@@ -221,10 +264,11 @@ class Logits {
       const bool folded = kVariant.folded == Folded::kLastRule && index == ScoreRules::kCount - 1;
       dots.each([&](float& x, Cell cell) {
         rules::Dual<float> y{};
-        if (!Rule::kTraits.guarded ||
+        if (!Rule::kTraits.guarded || Rule::kTraits.anywhere ||
             seen_[cell.half()].holds(column + thread_column() + cell.column())) {
           y = rules_.template apply<Rule>(index, params_.captures, row(cell.half()), column, cell,
-                                          Rule::kTraits.scaled ? x * inner : x);
+                                          Rule::kTraits.scaled ? x * inner : x,
+                                          kHasGraph ? &graph_of(params_) : nullptr);
         }
         float& derivative = derivatives.value[cell.index];
         if constexpr (Rule::kTraits.derivative) derivative *= y.derivative;
@@ -251,7 +295,7 @@ class Logits {
     }
     constexpr bool kReadsCells =
         kVariant.bias == Access::kDirect || kVariant.mask == Access::kDirect;
-    if (kReadsCells || block.masked || (kFoldsLate && !folds()) || is_cut<kColumns>(block)) {
+    if (kReadsCells || block.masked || !suits_whole_blocks() || is_cut<kColumns>(block)) {
       if constexpr (kFoldsLate) {
         const float factor = folds() ? 1.0F : key_scale_ * params_.scale;
         dots.each([&](float& x, Cell) { x *= factor; });
@@ -263,6 +307,11 @@ class Logits {
         if constexpr (kVariant.mask == Access::kStaged) {
           if (block.masked) visible.keep(half, block.mask_words(half));
         }
+      }
+      if constexpr (kVariant.mask == Access::kListed) {
+        const Both<u32> cells = shown<kColumns>(block);
+        visible.keep_cells(0, cells[0]);
+        visible.keep_cells(1, cells[1]);
       }
       dots.each([&](float& x, Cell cell) {
         const auto after = [&](const auto& chain, const rules::Capture& capture, float score) {

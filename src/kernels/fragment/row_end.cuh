@@ -49,6 +49,16 @@ class RowEnd {
   bool has_keys_;
 };
 
+// `of_keys` has the row's true top, which passes over NaN.
+FOVEATE_DEVICE void write_max_score(const Results& results, const Row& row,
+                                    rules::SoftmaxState of_keys, Units units) {
+  if (!row.owned) return;
+  const float top =
+      of_keys.sum > 0 ? ptx::rounded_product(of_keys.top, units.natural) : of_keys.sum;
+  const float score = row.used && of_keys.sum != 0 ? top : -ptx::infinity();
+  *results.max_scores.at(row.position) = row.faulty ? ptx::not_a_number() : score;
+}
+
 FOVEATE_DEVICE Finish end_row(const Results& results, const Row& row, rules::SoftmaxState of_keys,
                               Units units, bool writer) {
   RowEnd end(of_keys, units);

@@ -59,6 +59,8 @@ class Softmax {
   FOVEATE_DEVICE float shrink(int half) const { return shrink_[half]; }
 
   FOVEATE_DEVICE float top(int half) const { return top_[half]; }
+  // The largest logit so far. For a whole warp.
+  FOVEATE_DEVICE float peak(int half, Units) const { return top_[half]; }
   // All that weights have shrunk since the row had that top.
   FOVEATE_DEVICE float shrink_since(int half, float earlier_top, Units units) const {
     return anchor_at(top_[half], units).shrink_from(earlier_top);

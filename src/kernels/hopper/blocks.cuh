@@ -19,7 +19,7 @@ class Blocks {
   static constexpr bool kBias = kVariant.bias == Access::kStaged;
   static constexpr bool kKeyIntervals = kVariant.key_intervals != Access::kNone;
   static constexpr bool kPackedKeys = kKeyIntervals && kQueryRows;  // as the columns
-  static constexpr bool kSkips = kMask || kPackedKeys;
+  static constexpr bool kSkips = kMask || kPackedKeys || kVariant.mask == Access::kListed;
   static constexpr bool kStaged = kSkips || kBias;
   static constexpr int kMaskWords = ceil_div(kColumns, 32);
   static_assert(!kMask || rules::MaskSummary::kRun % kColumns == 0);
@@ -45,27 +45,37 @@ class Blocks {
     if constexpr (kStaged) pipe_.init(kSkips ? 1 + 32 : 1, reader_warps);
   }
 
-  // For the scheduler's warp: leaves out of an item's count the blocks that the mask empties.
+  // For the scheduler's warp: leaves out of an item's count the blocks that the mask empties, and
+  // spares the loader a second look at those before its first.
   FOVEATE_DEVICE static void count(const CommonParams& params, schedule::WorkItem& item) {
     if constexpr (kKeyIntervals) {
       kernels::narrow<kShape>(params.scores.key_intervals, item);
     }
     if constexpr (kSkips) {
-      const int live = Iterator::count(item, source(params, item));
+      const schedule::LiveBlocks live = Iterator::count(item, source(params, item));
       __syncwarp();
       if (ptx::lane() == 0) {
-        item.blocks = greater(live, 1);
-        if (live == 0) item.columns = {0, 0};
+        item.blocks = greater(live.count, 1);
+        if constexpr (!kPackedKeys) item.columns.end = live.end;
+        if (live.count == 0) item.columns = {0, 0};
       }
     }
+  }
+
+  // How many blocks ahead the loader must ask for the next item. A round of count() takes about as
+  // long as a block's products.
+  FOVEATE_DEVICE static int notice(const schedule::WorkItem& item) {
+    if constexpr (!kSkips || kPackedKeys) return WorkQueue::kNotice;
+    const int columns = item.sequence.extent(opposite(kSide)).length;
+    return WorkQueue::kNotice + greater(Iterator::rounds(columns) - 1, 0);
   }
 
   // `admit(item)` comes last before an item is posted.
   template <schedule::TileShape kTile = kShape, class Admit = Ignore>
   FOVEATE_DEVICE static void serve(WorkQueue& queue, const CommonParams& params,
-                                   schedule::Table* table, Admit admit = {}) {
-    queue.serve(schedule::Scheduler<kernels::WarpTeam, kTile>(params.schedule, table, blockIdx.x,
-                                                              gridDim.x, {}),
+                                   schedule::Table* table, Admit admit = {},
+                                   schedule::Turns turns = {blockIdx.x, gridDim.x}) {
+    queue.serve(schedule::Scheduler<kernels::WarpTeam, kTile>(params.schedule, table, turns, {}),
                 [&](schedule::WorkItem& item) {
                   count(params, item);
                   admit(item);
@@ -140,11 +150,15 @@ class Blocks {
     }
   }
 
+  FOVEATE_DEVICE void skip(u32 step) {
+    if constexpr (kStaged) pipe_.skip(step);
+  }
+
  private:
   // A key tile takes the same blocks for every head of its query group.
   FOVEATE_DEVICE static auto source(const CommonParams& params, const schedule::WorkItem& item) {
     const int members = kQueryRows ? 1 : params.group_size;
-    return kernels::block_source<kVariant, kSide>(params, item.head * members, members);
+    return kernels::block_source<kVariant, kSide, kRows>(params, item.head * members, members);
   }
 
   FOVEATE_DEVICE static void load_mask(MaskBits& bits, const CommonParams& params,

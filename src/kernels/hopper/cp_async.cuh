@@ -15,14 +15,19 @@ struct alignas(16) PoisonRow {
 };
 __device__ const PoisonRow kPoisonRow;
 
-// Fills a tile's row r with the kBytes at rows[r / 32] of lane r % 32, or with zeros where that is
-// null. Eight lanes copy each 128-byte line. The exchanges of kBatch iterations go out together,
-// since each is slow to return behind the copies.
-template <int kBytes, int kBatch, class Target, int kCount>
-FOVEATE_DEVICE void copy_rows(const Target& tile, const u64 (&rows)[kCount]) {
+// Fills a tile's row first_row + r with the kBytes at rows[r / 32] of lane r % 32, or with zeros
+// where that is null. Eight lanes copy each 128-byte line. The exchanges of kBatch iterations go
+// out together, since each is slow to return behind the copies. With kOnce, no other CTA reads the
+// rows.
+template <int kBytes, int kBatch, bool kOnce = false, class Target, int kCount>
+FOVEATE_DEVICE void copy_rows(const Target& tile, const u64 (&rows)[kCount], int first_row = 0) {
+  const u32 start = tile.address() + first_row * Target::kRowBytes;
   const int lane = ptx::lane();
-  const u32 to[2] = {tile.address() + Target::offset(lane / 8, lane % 8),
-                     tile.address() + Target::offset(4 + lane / 8, lane % 8)};
+  u32 to[2] = {start + Target::offset(lane / 8, lane % 8),
+               start + Target::offset(4 + lane / 8, lane % 8)};
+  if constexpr (kOnce) {
+    for (u32& address : to) address = ptx::from_lane(address, lane);
+  }
   FOVEATE_UNROLL
   for (int first = 0; first < 8 * kCount; first += kBatch) {
     u64 from[kBatch];
@@ -35,11 +40,15 @@ FOVEATE_DEVICE void copy_rows(const Target& tile, const u64 (&rows)[kCount]) {
       for (int panel = 0; panel < Target::kPanels; ++panel) {
         const int at = 128 * panel + lane % 8 * 16;
         const int bytes = 128 * panel + 128 <= kBytes ? 16 : clamped(kBytes - at, 0, 16);
-        ptx::copy_async<16>(
-            to[i % 2] + (first + i) / 2 * 8 * Target::kRowBytes + panel * Target::kPanelBytes,
-            // NOLINTNEXTLINE(performance-no-int-to-ptr): lanes exchange addresses as integers
-            reinterpret_cast<const char*>(from[i]) + lane % 8 * 16 + 128 * panel,
-            from[i] != 0 ? bytes : 0);
+        const u32 target =
+            to[i % 2] + (first + i) / 2 * 8 * Target::kRowBytes + panel * Target::kPanelBytes;
+        // NOLINTNEXTLINE(performance-no-int-to-ptr): lanes exchange addresses as integers
+        const char* source = reinterpret_cast<const char*>(from[i]) + lane % 8 * 16 + 128 * panel;
+        if constexpr (kOnce) {
+          ptx::copy_async_once(target, source, from[i] != 0 ? bytes : 0);
+        } else {
+          ptx::copy_async<16>(target, source, from[i] != 0 ? bytes : 0);
+        }
       }
     }
   }

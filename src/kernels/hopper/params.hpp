@@ -7,6 +7,7 @@
 #include "rules/pages.hpp"
 #include "schedule/overlap.hpp"
 #include "schedule/score_tiles.hpp"
+#include "schedule/step.hpp"
 #include "schedule/stream_k.hpp"
 
 namespace foveate::hopper {
@@ -28,6 +29,10 @@ struct alignas(64) TensorMap {
   i64 batch_bytes;
   i64 head_bytes;
   i64 row_bytes;
+  // For PagedBlocks.
+  int box_rows;
+  int boxes_a_block;
+  int blocks_a_warp;  // whose boxes its lanes hold
 };
 
 // What every kernel takes.
@@ -62,6 +67,9 @@ struct ForwardParams {
   rules::BroadcastView value_scale;
   TmaInputs tma;
   TensorMap out;
+  schedule::Step step;         // if given, it has the table
+  Strided<const char> q_rope;  // the columns that follow `q_bytes`, wherever they lie
+  int q_bytes;
 };
 
 struct DecodeParams {
@@ -72,6 +80,7 @@ struct DecodeParams {
   kernels::Results results;
   rules::BroadcastView value_scale;
   kernels::ScoreParams scores;
+  schedule::Step step;
 };
 
 // What the row statistics come from, and where they go.
@@ -107,6 +116,30 @@ struct QuerySums {
   }
 };
 
+// dK or dV in fp32, while the parts of a query group make it. A key has `copies` sums, one after
+// the other. They are in runs of 16 columns: four floats of each lane of a quad. The first runs lie
+// in the result's own row, as many as fit there, and the others in the workspace.
+struct KeySums {
+  static constexpr int kRun = 16;
+
+  Strided<u16> result;
+  Strided<float> rest;
+  int copies;
+  float factor;  // of each part
+
+  FOVEATE_SHARED static constexpr int floats(int dim) { return round_up(dim, kRun); }
+  FOVEATE_SHARED static constexpr int floats_in_result(int dim) { return dim / 2 / kRun * kRun; }
+  FOVEATE_SHARED static constexpr i64 floats_in_rest(int dim, int copies) {
+    return i64{copies} * floats(dim) - floats_in_result(dim);
+  }
+};
+
+struct GroupSplit {
+  int parts;
+  KeySums dk;
+  KeySums dv;
+};
+
 // Those of the pre- and postprocess. Unless the key-gradient kernel is fused, only `rows` is used.
 struct PrePostOperands {
   RowOperands rows;
@@ -139,6 +172,12 @@ struct KeyGradientParams {
   PrePostOperands pre_post;
   TensorMap dk_map;  // these two if fused
   TensorMap dv_map;
+  GroupSplit split;
+};
+
+struct KeyPrePostParams {
+  schedule::Schedule schedule;
+  GroupSplit split;
 };
 
 struct ScoreOutputParams {
@@ -150,6 +189,14 @@ struct ScoreOutputParams {
   rules::BroadcastView result;
   schedule::ResultShape shape;
   bool wide_stores;  // the result's rows are contiguous, and aligned to 16 bytes
+  bool in_parts;     // then the result is fp32
+};
+
+struct TangentParams {
+  CommonParams common;
+  TmaInputs inputs;
+  TmaInputs tangents;
+  kernels::TangentOperands operands;
 };
 
 }  // namespace foveate::hopper

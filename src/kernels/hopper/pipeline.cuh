@@ -49,6 +49,7 @@ class Pipeline {
   }
 
   FOVEATE_DEVICE ptx::Barrier& full(u32 use) { return full_[stage(use)]; }
+  FOVEATE_DEVICE ptx::Barrier& free(u32 use) { return free_[stage(use)]; }
   FOVEATE_DEVICE void await(u32 use) { full_[stage(use)].wait(parity(use)); }
 
   // Called by a whole warp, all of whose lanes are done reading.
@@ -72,18 +73,18 @@ class Pipeline {
 // Called by a whole warp.
 template <class AnyTile>
 FOVEATE_DEVICE void load_tile(AnyTile& tile, const TensorMap& map, const Window& window,
-                              ptx::Barrier& full) {
+                              ptx::Barrier& full, int first_column = 0) {
   if (ptx::elect()) {
     full.arrive_expecting(AnyTile::kBytes);
-    tile.load(map, window, full);
+    tile.load(map, window, full, first_column);
   }
 }
 
 // Claims the pipeline's next buffer and fills it from a tensor.
 template <int kStages, class Tiles>
 FOVEATE_DEVICE void load_next(Pipeline<kStages>& pipe, Tiles tiles, u32 use, const TensorMap& map,
-                              const Window& window) {
-  load_tile(tiles[pipe.stage(use)], map, window, pipe.claim(use));
+                              const Window& window, int first_column = 0) {
+  load_tile(tiles[pipe.stage(use)], map, window, pipe.claim(use), first_column);
 }
 
 }  // namespace foveate::hopper

@@ -44,8 +44,8 @@ class WorkQueue {
   }
 
   // The loader's warp calls this before each block, counting down to 1 from `total`.
-  FOVEATE_DEVICE void report_blocks_left(int left, int total) {
-    if (left == lesser(total, kNotice) && ptx::lane() == 0) wanted_.arrive();
+  FOVEATE_DEVICE void report_blocks_left(int left, int total, int notice = kNotice) {
+    if (left == lesser(total, notice) && ptx::lane() == 0) wanted_.arrive();
   }
 
   // A role's place in the queue. The item stays in shared memory, which spares registers, until
@@ -108,7 +108,10 @@ class PingPong {
 
 // Splits a CTA into its roles. `schedule()` runs on the scheduler's warp, `produce(warp)` on the
 // other producer warps, and `consume(warp)` on the consumer warps, counted from 0.
-template <Warps kWarps, class Shared, class Schedule, class Produce, class Consume>
+// With kVouches, the next launch starts only once the one before this has ended, so that it can run
+// beside this one without a wait.
+template <Warps kWarps, bool kVouches = false, class Shared, class Schedule, class Produce,
+          class Consume>
 FOVEATE_DEVICE void run_roles(Shared& shared, Schedule schedule, Produce produce, Consume consume) {
   constexpr int kProducerWarpgroups = kWarps.producer_warpgroups;
   constexpr int kWarpgroups = kWarps.warpgroups();
@@ -117,13 +120,14 @@ FOVEATE_DEVICE void run_roles(Shared& shared, Schedule schedule, Produce produce
     ptx::publish_barriers();
   }
   __syncthreads();
-  ptx::let_next_kernel_start();
+  if constexpr (!kVouches) ptx::let_next_kernel_start();
   const int warp = ptx::warp();
   if (warp < 4 * kProducerWarpgroups) {
     if constexpr (kWarpgroups > 2) ptx::shrink_registers<kWarps.producer_registers()>();
     if (warp == kSchedulerWarp) {
       // Every access to global memory follows from an item, so this one wait covers the CTA.
       ptx::wait_for_previous_kernel();
+      if constexpr (kVouches) ptx::let_next_kernel_start();
       schedule();
     } else {
       produce(warp);

@@ -23,6 +23,38 @@ struct Window {
   bool once = false;  // no other CTA loads it
 };
 
+// Where TMA finds `rows` of a window. See TensorMap.
+class Box {
+ public:
+  Box() = default;
+  FOVEATE_DEVICE Box(const TensorMap& map, const Window& window, int rows)
+      : missing_(rows - clamped(window.rows, 0, rows)) {
+    const Position& first = window.first;
+    const u64 bytes = first.batch * map.batch_bytes + first.head * map.head_bytes +
+                      (first.row - missing_) * map.row_bytes;
+    const u64 units = missing_ == rows ? 0 : bytes / TensorMap::kLowUnit;
+    low_ = static_cast<int>(units % TensorMap::kDigits);
+    high_ = static_cast<int>(units / TensorMap::kDigits);
+  }
+
+  FOVEATE_DEVICE ptx::Corner corner(int column) const {
+    return {{column, missing_, low_, high_, 0}};
+  }
+
+  FOVEATE_DEVICE Box of_lane(int lane) const {
+    Box box = *this;
+    box.missing_ = ptx::from_lane(missing_, lane);
+    box.low_ = ptx::from_lane(low_, lane);
+    box.high_ = ptx::from_lane(high_, lane);
+    return box;
+  }
+
+ private:
+  int missing_;
+  int low_;
+  int high_;
+};
+
 FOVEATE_DEVICE Window held_window(const schedule::WorkItem& item, Side side) {
   const rules::Extent extent = item.sequence.extent(side);
   return {{item.sequence.batch_of(side), item.head, extent.start + item.row},
@@ -101,8 +133,9 @@ struct alignas(1024) Tile {
     });
   }
 
-  FOVEATE_DEVICE static void prefetch(const TensorMap& map, const Window& window) {
-    each_box(map, window, 0,
+  FOVEATE_DEVICE static void prefetch(const TensorMap& map, const Window& window,
+                                      int first_column = 0) {
+    each_box(map, window, first_column,
              [&](const ptx::Corner& corner, u32) { ptx::prefetch_box(&map, corner); });
   }
 
@@ -114,21 +147,13 @@ struct alignas(1024) Tile {
   }
 
  private:
-  // See TensorMap.
   template <class Visit>
   FOVEATE_DEVICE static void each_box(const TensorMap& map, const Window& window, int first_column,
                                       Visit visit) {
-    const int missing = kRows - clamped(window.rows, 0, kRows);
-    const Position& first = window.first;
-    const u64 bytes = first.batch * map.batch_bytes + first.head * map.head_bytes +
-                      (first.row - missing) * map.row_bytes;
-    const u64 units = missing == kRows ? 0 : bytes / TensorMap::kLowUnit;
-    const int low = static_cast<int>(units % TensorMap::kDigits);
-    const int high = static_cast<int>(units / TensorMap::kDigits);
+    const Box box(map, window, kRows);
     FOVEATE_UNROLL
     for (int panel = 0; panel < kPanels; ++panel) {
-      visit(ptx::Corner{{first_column + panel * kPanelColumns, missing, low, high, 0}},
-            panel * kPanelBytes);
+      visit(box.corner(first_column + panel * kPanelColumns), panel * kPanelBytes);
     }
   }
 };
@@ -146,17 +171,19 @@ FOVEATE_DEVICE void wait_for_products(Registers&... registers) {
   (pin(registers), ...);
 }
 
-// Starts dots = held[first_row : first_row + 64] * streamed^T.
+// Starts dots = held[first_row : first_row + 64] * streamed^T, plus the old ones when `add` is set.
 template <Element kElement, int kRows, int kColumns, int kDim>
 FOVEATE_DEVICE void start_dots(Fragment<kColumns>& dots, const Tile<kRows, kDim>& held,
-                               int first_row, const Tile<kColumns, kDim>& streamed) {
+                               int first_row, const Tile<kColumns, kDim>& streamed,
+                               bool add = false) {
   const ptx::Descriptor a = held.descriptor(first_row);
   const ptx::Descriptor b = streamed.descriptor();
   ptx::wgmma_begin();
   FOVEATE_UNROLL
   for (int step = 0; step < padded(kDim) / 16; ++step) {
     ptx::Wgmma<kElement, kColumns>::template from_shared<0, 0>(
-        dots.value, a.at(held.column_step(step)), b.at(streamed.column_step(step)), step > 0);
+        dots.value, a.at(held.column_step(step)), b.at(streamed.column_step(step)),
+        add || step > 0);
   }
   ptx::wgmma_commit();
 }

@@ -14,7 +14,15 @@ constexpr int kPanelBytes = 128;  // the width of the swizzle
 
 FOVEATE_SHARED constexpr int padded(int dim) { return round_up(dim, 16); }
 
-enum class Pass : int { kForward, kQueryGradient, kKeyGradient, kWeights, kBiasGradient, kPrePost };
+enum class Pass : int {
+  kForward,
+  kQueryGradient,
+  kKeyGradient,
+  kWeights,
+  kBiasGradient,
+  kPrePost,
+  kTangent
+};
 
 // A CTA holds a tile of rows and streams blocks of `columns` past it: keys past queries, or queries
 // past keys. Either side has a "head" matrix, Q or K, and a "value" one, dO or V.
@@ -45,6 +53,7 @@ struct Config {
   bool stream_k = false;     // for a decoding step
   bool fnuz = false;         // its FP8 is AMD's form
   bool unaligned = false;    // its cache is read element by element
+  bool q_rope = false;       // the queries' last columns come from a tensor of their own
 
   FOVEATE_SHARED constexpr Side side() const {
     return pass == Pass::kKeyGradient ? Side::kKey : Side::kQuery;
@@ -52,6 +61,10 @@ struct Config {
   FOVEATE_SHARED constexpr int element_bytes() const {
     return variant.element == Element::kFloat32 ? 4 : 2;
   }
+  FOVEATE_SHARED constexpr bool makes_values() const {
+    return pass == Pass::kForward || pass == Pass::kTangent;
+  }
+  // Or, in the tangent pass, the tangent of Q.
   FOVEATE_SHARED constexpr bool holds_values() const {
     return pass != Pass::kForward && pass != Pass::kWeights;
   }
@@ -71,13 +84,14 @@ struct Config {
   }
   FOVEATE_SHARED constexpr int first_stage() const {
     return control_bytes() + held_bytes(variant.head_dim) +
-           (holds_values() ? held_bytes(variant.value_dim) : 0);
+           (holds_values()
+                ? held_bytes(pass == Pass::kTangent ? variant.head_dim : variant.value_dim)
+                : 0);
   }
 
   // A stage has room for whole slices, though the last may lie past the data.
   FOVEATE_SHARED constexpr int head_block_bytes() const {
-    const int sliced =
-        pass == Pass::kForward ? (values_in_keys ? variant.value_dim : 0) : variant.head_dim;
+    const int sliced = makes_values() ? (values_in_keys ? variant.value_dim : 0) : variant.head_dim;
     return matrix_bytes(shape.columns,
                         greater(variant.head_dim, shape.slices * shape.slice_of(sliced)));
   }
@@ -86,8 +100,10 @@ struct Config {
     return matrix_bytes(shape.columns, shape.slices * shape.slice_of(variant.value_dim));
   }
   FOVEATE_SHARED constexpr int stage_bytes() const {
-    const int lse_delta = pass == Pass::kKeyGradient ? 12 * shape.columns : 0;
-    return head_block_bytes() + value_block_bytes() + lse_delta;
+    const int lse_delta =
+        pass == Pass::kKeyGradient ? round_up(12 * shape.columns, kPanelBytes) : 0;
+    return (head_block_bytes() + value_block_bytes()) * (pass == Pass::kTangent ? 2 : 1) +
+           lse_delta;
   }
   FOVEATE_SHARED constexpr int handed_bytes() const {
     return fused ? matrix_bytes(shape.rows(), shape.columns) : 0;

@@ -22,7 +22,10 @@ FOVEATE_DEVICE Striped<Scores> ds_of(const CommonParams& params, const WorkItem&
   };
   // The rules' derivative goes into dP as soon as it is known. Otherwise dP waits until the
   // branches are past, so that the exponentials can run under its products.
-  constexpr bool kDerivative = kVariant.rules.derivative && kConfig.pass != Pass::kBiasGradient;
+  constexpr bool kDerivative =
+      kVariant.rules.derivative && kConfig.pass != Pass::kBiasGradient && !Logits::kLearns;
+  [[maybe_unused]] Striped<Scores> dots;
+  if constexpr (Logits::kLearns) dots = weights;
   if (kDerivative) ds = find_dp();
   each_stripe([&](int stripe) {
     apply_rules(logits[stripe], weights[stripe], {block, params, item, stripe},
@@ -40,6 +43,9 @@ FOVEATE_DEVICE Striped<Scores> ds_of(const CommonParams& params, const WorkItem&
       x = (kDerivative ? x : centred(stripe, cell)) * weight;
       weight = survivors[stripe].keep(cell, weight);
     });
+    if constexpr (Logits::kLearns) {
+      logits[stripe].learn(dots[stripe], ds[stripe], block.column, warp_slice() == 0);
+    }
   });
   return ds;
 }

@@ -22,6 +22,9 @@ FOVEATE_DEVICE void finish_stripe(const ForwardParams& params, const WorkItem& i
     const auto total = softmax.total<kElement>(half, logits.units());
     Finish last = whole ? kernels::end_row(params.results, row, total.state, logits.units(), writer)
                         : Finish(row, 1, total.state.sum != 0);
+    if (kVariant.max_scores && whole && writer) {
+      kernels::write_max_score(params.results, row, total.state, logits.units());
+    }
     last.factor *= total.correction * logits.survivor_scale();
     if (kVariant.fp8 && row.used && params.value_scale.given()) {
       last.factor *= *params.value_scale.at<float>(item.sequence.index, row.position.head);
@@ -49,7 +52,7 @@ FOVEATE_DEVICE bool starts_run(const CommonParams& params, const WorkItem& item,
 
 FOVEATE_DEVICE void attend(const ForwardParams& params, const WorkItem& item) {
   const CommonParams& common = params.common;
-  const auto q = held_heads(common, item);
+  const auto q = held_heads(common, item, params.q_rope);
   const Striped<Logits> logits = logits_for(common, item);
   Striped<Softmax> softmax;
   each_stripe([&](int stripe) { softmax[stripe].begin(); });
@@ -114,7 +117,7 @@ FOVEATE_DEVICE void attend_by_stream_k(const ForwardParams& params) {
   const schedule::StreamKSchedule stream_k{schedule.tiling.with(kTileShape), schedule.batch,
                                            static_cast<int>(gridDim.x) / schedule.tiling.heads};
   kernels::WarpTeam team;
-  each_item(params.common, schedule::StreamK(stream_k, blockIdx.x, team),
+  each_item(params.common, schedule::StreamK<>(stream_k, blockIdx.x, team),
             [&](const WorkItem& item) {
               attend(params, item);
               if (item.splits > 1 && threadIdx.x == 0)
@@ -123,7 +126,7 @@ FOVEATE_DEVICE void attend_by_stream_k(const ForwardParams& params) {
 }
 
 extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.resident)
-    foveate_portable_forward(const __grid_constant__ ForwardParams params) {
+    foveate_portable_forward(const __grid_constant__ kernels::Launched<ForwardParams> params) {
   follow_previous_kernel();
   if constexpr (kConfig.stream_k) {
     attend_by_stream_k(params);

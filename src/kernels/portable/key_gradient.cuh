@@ -82,7 +82,8 @@ FOVEATE_DEVICE void find_key_gradients(const Params& params, const WorkItem& ite
 }
 
 extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.resident)
-    foveate_portable_key_gradient(const __grid_constant__ KeyGradientParams params) {
+    foveate_portable_key_gradient(
+        const __grid_constant__ kernels::Launched<KeyGradientParams> params) {
   follow_previous_kernel();
   each_tile(params.common, [&](const WorkItem& item) { find_key_gradients(params, item); });
 }

@@ -15,6 +15,12 @@ using kernels::Strided;
 using Input = Strided<const char>;
 using Result = Strided<u16>;
 
+// A matrix's columns from `start` on, where they lie apart from the others.
+struct LastColumns {
+  Input input;
+  int start;
+};
+
 // What every kernel takes.
 struct CommonParams {
   schedule::Schedule schedule;
@@ -36,6 +42,7 @@ struct ForwardParams {
   kernels::Results results;
   kernels::SplitResults split_results;
   rules::BroadcastView value_scale;
+  LastColumns q_rope;
 };
 
 struct QueryGradientParams {
@@ -58,12 +65,19 @@ struct KeyGradientParams {
   Strided<float> sums;
 };
 
+struct TangentParams {
+  CommonParams common;
+  CommonParams tangents;  // the same, but for q, k and v
+  kernels::TangentOperands operands;
+};
+
 struct ScoreOutputParams {
   CommonParams common;
   kernels::Normalizers normalizers;
   Strided<float> delta;
   rules::BroadcastView result;
   schedule::ResultShape shape;
+  bool in_parts;  // then the result is fp32
 };
 
 }  // namespace foveate::portable

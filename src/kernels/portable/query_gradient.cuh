@@ -32,7 +32,8 @@ FOVEATE_DEVICE void find_query_gradient(const QueryGradientParams& params, const
 }
 
 extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.resident)
-    foveate_portable_query_gradient(const __grid_constant__ QueryGradientParams params) {
+    foveate_portable_query_gradient(
+        const __grid_constant__ kernels::Launched<QueryGradientParams> params) {
   follow_previous_kernel();
   each_tile(params.common, [&](const WorkItem& item) { find_query_gradient(params, item); });
 }

@@ -91,7 +91,7 @@ FOVEATE_DEVICE Logits logits_for(const CommonParams& params, const WorkItem& ite
   const Both<Row> rows = rows_of(params, item, stripe);
   Logits logits(params.scores);
   logits.begin(item.visibility(params.schedule.tiling.band), rows, item.columns);
-  if (kConfig.fused) logits.hide_unused(rows);
+  if (kConfig.fused || Logits::kLearns) logits.hide_unused(rows);
   if (kSide == Side::kQuery) {
     logits.enter(item.sequence, {{rows[0].position.head, rows[1].position.head}});
   }
@@ -111,8 +111,8 @@ static_assert((kConfig.packs_and_splits ? sizeof(Control) : sizeof(WorkItem)) <=
               kConfig.control_bytes());
 
 FOVEATE_DEVICE auto tile_scheduler(const schedule::Schedule& schedule, schedule::Table* table) {
-  return schedule::Scheduler<kernels::WarpTeam, kTileShape>(schedule, table, blockIdx.x, gridDim.x,
-                                                            {});
+  return schedule::Scheduler<kernels::WarpTeam, kTileShape>(schedule, table,
+                                                            {blockIdx.x, gridDim.x}, {});
 }
 
 FOVEATE_DEVICE void follow_previous_kernel() {

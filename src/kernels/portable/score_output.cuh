@@ -54,7 +54,7 @@ FOVEATE_DEVICE void store_tile(const ScoreOutputParams& params, const WorkItem& 
     const int key = tile.columns.begin + column;
     if (query >= shape.queries || key >= shape.keys) return;
     if (tile.sequence.faulty != 0) x = ptx::not_a_number();
-    if (kElement == Element::kFloat32 || (kGradient && kVariant.bias_fp32)) {
+    if (kElement == Element::kFloat32 || (kGradient && (kVariant.bias_fp32 || params.in_parts))) {
       *params.result.at<float>(tile.sequence.index, tile.head, query, key) = x;
     } else {
       *params.result.at<u16>(tile.sequence.index, tile.head, query, key) =

@@ -89,11 +89,12 @@ class MemberBlocks {
 
  private:
   using Iterator = schedule::BlockIterator<kTileShape, kernels::WarpTeam>;
-  using Source = decltype(kernels::block_source<kVariant, kSide>(CommonParams{}, 0, 1));
+  using Source =
+      decltype(kernels::block_source<kVariant, kSide, kTileShape.rows>(CommonParams{}, 0, 1));
 
   FOVEATE_DEVICE Source source() const {
-    return kernels::block_source<kVariant, kSide>(params_,
-                                                  item_.head * members_of(params_) + member_, 1);
+    return kernels::block_source<kVariant, kSide, kTileShape.rows>(
+        params_, item_.head * members_of(params_) + member_, 1);
   }
 
   const CommonParams& params_;
@@ -104,6 +105,10 @@ class MemberBlocks {
 
 // One block's buffers.
 struct Stage {
+  static_assert(kConfig.first_stage() % kPanelBytes == 0 &&
+                    kConfig.stage_bytes() % kPanelBytes == 0,
+                "a Tile's swizzle takes the low bits of its start");
+
   u32 start;
 
   FOVEATE_DEVICE explicit Stage(int index)

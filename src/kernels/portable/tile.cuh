@@ -68,6 +68,15 @@ struct Source {
   bool wanted;           // otherwise the row is 0
   bool missing = false;  // its page doesn't exist, and the row is NaN
   i64 step = 0;          // in an unaligned cache, the bytes from one column to the next
+  // From column `split` on, `later` stands in for `data`.
+  int split = kMaxRows;
+  const char* later = nullptr;
+
+  FOVEATE_DEVICE Source for_column(int column) const {
+    Source part = *this;
+    if (kConfig.q_rope && column >= split) part.data = later;
+    return part;
+  }
 };
 
 // Eight threads copy each panel of a row. A thread has a part in every kRowStep-th row.
@@ -173,7 +182,7 @@ struct Tile {
     const int column = 8 * panel * kUnitColumns + copied_column();
     const bool whole_panel = (panel + 1) * 8 * kUnitColumns <= kDim;
     const int count = whole_panel ? kUnitColumns : clamped(kDim - column, 0, int{kUnitColumns});
-    return {sources.of[i],
+    return {sources.of[i].for_column(column),
             offset(sources.row(0), 16 * chunk, i * kRowStep / 8, panel * kPanelBytes),
             8 * panel * kUnitColumns, sources.of[i].wanted ? count : 0,
             (whole_panel || column < padded(kDim)) &&
@@ -186,13 +195,17 @@ template <int kDim>
 class Held {
  public:
   FOVEATE_DEVICE Held(const CommonParams& params, const WorkItem& item, const Input& input,
-                      u32 start)
+                      u32 start, const LastColumns& last = {})
       : tile_{start} {
     const auto source = [&](int row_in_tile, int column = 0) {
       const Row row(item, kSide, row_in_tile, pack_of(params));
-      return Source{
-          input.at(row.position) + i64{column} * (kConfig.fp8_queries ? 1 : kElementBytes),
-          row.used};
+      constexpr i64 kBytes = kConfig.fp8_queries ? 1 : kElementBytes;
+      Source found{input.at(row.position) + column * kBytes, row.used};
+      if constexpr (kConfig.q_rope) {
+        found.split = last.start;
+        found.later = last.input.at(row.position) + (column - last.start) * kBytes;
+      }
+      return found;
     };
     if constexpr (kShape.staged) {
       Sources<kShape.rows()> sources;
@@ -216,7 +229,7 @@ class Held {
           tile_.offset(kernels::thread_row(0), 0, stripe_row(stripe) / 8 + half, at));
     } else {
       constexpr int kDataBytes = kDim * kElementBytes;
-      const Source& row = rows_[stripe][half];
+      const Source row = rows_[stripe][half].for_column(at / kElementBytes);
       return fetch<kBytes, kDataBytes % kBytes == 0>(row.data + at,
                                                      row.wanted ? kDataBytes - at : 0);
     }
@@ -237,9 +250,9 @@ class Held {
   Striped<Both<Source>> rows_;  // unless staged
 };
 
-FOVEATE_DEVICE Held<kVariant.head_dim> held_heads(const CommonParams& params,
-                                                  const WorkItem& item) {
-  return {params, item, kSide == Side::kQuery ? params.q : params.k, kConfig.control_bytes()};
+FOVEATE_DEVICE Held<kVariant.head_dim> held_heads(const CommonParams& params, const WorkItem& item,
+                                                  const LastColumns& last = {}) {
+  return {params, item, kSide == Side::kQuery ? params.q : params.k, kConfig.control_bytes(), last};
 }
 
 FOVEATE_DEVICE Held<kVariant.value_dim> held_values(const CommonParams& params,

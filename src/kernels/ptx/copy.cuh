@@ -84,4 +84,15 @@ FOVEATE_DEVICE void copy_async(u32 to, const void* from, int read) {
   }
 }
 
+// Sixteen bytes that nobody will want again, and that are the first to leave L2. ptxas 13.0 makes
+// an illegal instruction of this if it can take a uniform term out of `to`, so that must be a
+// constant away from what an exchange between lanes gave.
+FOVEATE_DEVICE void copy_async_once(u32 to, const void* from, int read) {
+  asm volatile(
+      "{.reg .b64 p; createpolicy.fractional.L2::evict_first.b64 p;"
+      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, p;}" ::"r"(to),
+      "l"(from), "r"(read)
+      : "memory");
+}
+
 }  // namespace foveate::ptx

@@ -82,7 +82,10 @@ FOVEATE_DEVICE void wait_for_previous_kernel() {}
 // reads and writes across a fence or a wait.
 FOVEATE_DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
 FOVEATE_DEVICE void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
-FOVEATE_DEVICE void pin(u16*& x) { asm volatile("" : "+l"(x)); }
+template <class T>
+FOVEATE_DEVICE void pin(T*& x) {
+  asm volatile("" : "+l"(x));
+}
 
 // The compiler can't tell that this is 0, so an array that it indexes stays in local memory.
 FOVEATE_DEVICE int unknown_zero() { return static_cast<int>(blockIdx.y); }

@@ -12,8 +12,11 @@ FOVEATE_DEVICE void combine_item(const CombineParams& params, const schedule::Wo
   combine_share<kSmallKernelThreads>(
       params.split_results, Share::of(item), rows, units,
       [&](int row, int column, const Combined& combined) {
-        combined.finish<kElement>(params.results, Row(item, Side::kQuery, row, params.pack), column,
-                                  params.value_dim, units);
+        const Row found(item, Side::kQuery, row, params.pack);
+        combined.finish<kElement>(params.results, found, column, params.value_dim, units);
+        if (column == 0 && params.results.max_scores.data != nullptr) {
+          write_max_score(params.results, found, combined.state, units);
+        }
       });
 }
 

@@ -39,6 +39,11 @@ class Generator {
     if (chance(10)) {
       problem.dtype = FOVEATE_BFLOAT16;
       for (const Operand input : {kQ, kK, kV}) problem.layouts[input].dtype = FOVEATE_FLOAT8_E4M3;
+      add(problem, kCacheSeqlens, 2);
+      if (!problem.cached()) return problem;
+      add(problem, kPageTable, 2);
+      add(problem, kTailMask, 6);
+      if (chance(5)) problem.layouts[kV].present = false;
       return problem;
     }
     for (const Operand operand : {kMask, kBias}) add(problem, operand, 8);
@@ -51,7 +56,11 @@ class Generator {
       if (chance(8))
         problem.layouts[kK].dtype = problem.layouts[kV].dtype = FOVEATE_FLOAT8_E4M3_FNUZ;
       problem.cache_starts_unaligned = chance(8);
+      add(problem, kQRope, 4);
+      problem.layouts[kQ].sizes[3] = problem.has(kQRope) ? 16 : 1;
+      problem.layouts[kQ].dim = 1;
       if (chance(5)) problem.layouts[kV].present = false;
+      if (chance(4)) make_shard(problem);
       return problem;
     }
     if (chance(8)) problem.dropped_steps = 100;
@@ -94,11 +103,20 @@ class Generator {
       if (problem.has(kSinks)) add(problem, kDsinks, 2);
       return problem;
     }
-    problem.splits = chance(6) && !problem.fp8_inputs() ? size(64) : 0;
+    problem.splits = chance(6) && (problem.cached() || !problem.fp8_inputs()) ? size(64) : 0;
     problem.batch_invariant = chance(6);
     if (problem.cached()) {
       for (const Operand operand : {kKNew, kCacheRows, kLeftpad}) add(problem, operand, 2);
-      if (problem.has(kKNew) && chance(2)) problem.rotary_dim = 16;
+      if (problem.has(kKNew) && !problem.fp8_inputs() && chance(2)) problem.rotary_dim = 16;
+      problem.scheduled = chance(2);
+      if (problem.packed && chance(2)) problem.max_seqlen_q = size(20000);
+      const int page = one_of({1, 16, 64});
+      for (const Operand operand : {kK, kV}) {
+        Layout& cache = problem.layouts[operand];
+        cache.sizes = {1, page, 1, 16};
+        cache.row = chance(8) ? 0 : 16;
+        cache.dim = 1;
+      }
     }
     return problem;
   }
@@ -117,6 +135,14 @@ class Generator {
 
   void add(Problem& problem, Operand operand, int one_in = 1) {
     if (chance(one_in)) problem.layouts[operand] = {.present = true, .dtype = problem.dtype};
+  }
+
+  void make_shard(Problem& problem) {
+    add(problem, kTotalSeqlens);
+    for (const Operand refused : {kAlibiSlopes, kMask, kBias, kTailMask})
+      problem.layouts[refused] = {};
+    problem.causal_shard = problem.band.right == 0;
+    problem.band = {};
   }
 
   std::mt19937 random_{8};

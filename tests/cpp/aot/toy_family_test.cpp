@@ -29,13 +29,13 @@ class ToyPlan final : public gpu::ForwardPlan {
       : ForwardPlan(posed, info, gpu::plain_target(info)),
         kernel_(*list({configure(problem, rows, target), {32}})) {
     schedule_ = {*this, {Side::kQuery, rows, 64}, problem.schedule};
-    add_first_steps(gpu::variant_of(problem, {}, {}));
+    add_first_steps(gpu::variant_of(problem, {}, {}), needs_audit());
   }
 
   std::string summary() const override { return "toy (" + schedule_.summary() + ")"; }
 
  private:
-  void attend(const gpu::Operands& /*operands*/, const Arguments& arguments,
+  void attend(const gpu::Operands& /*operands*/, const gpu::ForwardArguments& arguments,
               gpu::Launches& launches) const override {
     launches.add(kernel_, schedule_.ctas(), &arguments.schedule);
   }

@@ -1,8 +1,10 @@
-# Script: LIBRARY must export exactly the functions of foveate.h, need only system libraries,
+# Script: LIBRARY must export exactly the functions of the C API, need only system libraries,
 # and have no local static whose hidden lock a child of fork() could inherit.
 cmake_minimum_required(VERSION 3.24)
 
 file(READ ${SOURCE}/include/foveate/foveate.h header)
+file(READ ${SOURCE}/include/foveate/sparse.h sparse_header)
+string(APPEND header "${sparse_header}")
 string(REGEX MATCHALL "\nFOVEATE_API [^(]+" declared "${header}")
 list(TRANSFORM declared REPLACE ".* " "")
 execute_process(COMMAND ${NM} --dynamic --defined-only ${LIBRARY}
@@ -12,7 +14,7 @@ list(TRANSFORM exported STRIP)
 list(SORT declared)
 list(SORT exported)
 if(NOT declared OR NOT exported STREQUAL declared)
-  message(FATAL_ERROR "foveate.h declares ${declared}, but the library exports ${exported}")
+  message(FATAL_ERROR "The headers declare ${declared}, but the library exports ${exported}")
 endif()
 
 execute_process(COMMAND ${NM} --dynamic --undefined-only ${LIBRARY}

@@ -165,12 +165,23 @@ TEST(Features, RefuseOperandsThatMakeNoSense) {
   expect_refused(append, "must not overlap", [](Sample& s) { s.tensors[kV].strides[0] = 0; });
 }
 
+TEST(Features, RefuseWhatTheLargestScoresAndTangentsLack) {
+  const auto ask = [](Sample& s) { s.set(kMaxScores, {2, 4, 3}); };
+  expect_refused(cache, "max_scores is given, but it can't be used with cache_seqlens", ask);
+  expect_refused(dynamic_mask, "max_scores is given", ask);
+  expect_refused(backward, "the backward pass has no use for it", ask);
+  expect_refused(backward, "dq is missing, but the tangent pass needs it", [](Sample& s) {
+    s.problem.direction = FOVEATE_TANGENT;
+    s.problem.dq = nullptr;
+  });
+}
+
 TEST(Features, RefuseWhatFp8InputsLack) {
   const auto expect = [](const char* message, Form spoil) {
     expect_refused(fp8_inputs, message, spoil, FOVEATE_UNSUPPORTED);
   };
   expect("FP8 inputs can't be used with the backward pass", backward);
-  expect("with a KV cache", cache);
+  expect("with rotary_cos", rotary);
   expect("with key_scores", dynamic_mask);
   expect("with weights", weights);
   expect("with splits above 1", [](Sample& s) { s.problem.splits = 2; });

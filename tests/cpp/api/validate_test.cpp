@@ -31,7 +31,7 @@ void expect_refused(foveate_status status, std::initializer_list<Refusal> refusa
 
 TEST(Validate, RefusesBadOptions) {
   expect_refused(FOVEATE_INVALID_ARGUMENT,
-                 {{"direction is 2", [](Sample& s) { s.problem.direction = 2; }},
+                 {{"direction is 3", [](Sample& s) { s.problem.direction = 3; }},
                   {"device_type is -1", [](Sample& s) { s.problem.device_type = -1; }},
                   {"device_index is -1", [](Sample& s) { s.problem.device_index = -1; }},
                   {"must be 0 on the CPU", [](Sample& s) { s.problem.device_index = 1; }},

@@ -41,6 +41,19 @@ Problem decoding(Problem problem, foveate_dtype cache = 0) {
   return problem;
 }
 
+Problem with_fp8_queries(Problem problem) {
+  problem.layouts[Operand::kQ].dtype = problem.layouts[Operand::kK].dtype = FOVEATE_FLOAT8_E4M3;
+  return problem;
+}
+
+Problem with_q_rope(Problem problem) {
+  problem.head_dim = 576;
+  problem.value_dim = 512;
+  problem.layouts[Operand::kV].present = false;
+  problem.layouts[Operand::kQRope].present = true;
+  return problem;
+}
+
 Problem unaligned(Problem problem) {
   problem.cache_starts_unaligned = true;
   return problem;
@@ -61,6 +74,7 @@ Problem with_every_rule(Problem problem) {
 
 std::optional<Config> choose_config(Problem problem, Pass pass, const gpu::DeviceInfo& chip) {
   problem.direction = pass == kForward || pass == kWeights ? FOVEATE_FORWARD : FOVEATE_BACKWARD;
+  if (pass == kTangent) problem.direction = FOVEATE_TANGENT;
   return configure(problem, pass, classify(problem, chip), chip);
 }
 
@@ -104,12 +118,17 @@ std::vector<Case> cases() {
       {"sm_100", "forward", training(256), kForward},
       {"sm_120", "decode", decoding(bfloat), kForward},
       {"sm_89", "split", splitting(decoding(bfloat)), kForward},
+      {"sm_89", "decode_fp8_queries", with_fp8_queries(decoding(bfloat)), kForward},
+      {"sm_80", "q_rope", with_q_rope(decoding(bfloat)), kForward},
       {"gfx90a", "forward", bfloat, kForward},
       {"gfx90a", "dq", training(64), kQueryGradient},
       {"gfx942", "dk", bfloat, kKeyGradient},
       {"gfx942", "decode_fp8", decoding(bfloat, FOVEATE_FLOAT8_E4M3), kForward},
       {"gfx950", "rules", with_every_rule(training(64, FOVEATE_BFLOAT16)), kForward},
       {"gfx942", "decode_fnuz", decoding(bfloat, FOVEATE_FLOAT8_E4M3_FNUZ), kForward},
+      {"gfx942", "q_rope", with_q_rope(decoding(bfloat)), kForward},
+      {"sm_80", "tangent", bfloat, kTangent},
+      {"gfx942", "tangent", training(64), kTangent},
       {"sm_90a", "unaligned", unaligned(decoding(training(59))), kForward},
   };
   add_each_rule("gfx90a", all);
@@ -179,7 +198,8 @@ INSTANTIATE_TEST_SUITE_P(, PortableKernels, testing::ValuesIn(cases()),
 // Between them these variants take every kernel but those of attention itself.
 constexpr std::array kVariants{
     "cache dtype=fp16 head_dim=64 value_dim=64 mask=true",
-    "backward dtype=fp16 head_dim=64 value_dim=64 mask=true sinks=true",
+    "backward dtype=fp16 head_dim=64 value_dim=64 mask=true sinks=true bias=true "
+    "bias_gradient=true",
     "dynamic_mask dtype=fp16 head_dim=64 value_dim=64 causal=true gradients=true", "merge"};
 
 using SmallPortableKernels = testing::TestWithParam<std::string>;

@@ -97,7 +97,13 @@ class Blocks : public testing::Test {
                      [&](Iterator& blocks) { return blocks.next(item, source); }),
               wanted);
     if constexpr (Source::kSkips) {
-      EXPECT_EQ(ReplayedWarp::run([&] { return Iterator::count(item, source); }), wanted.size());
+      const auto [count, end] = ReplayedWarp::run([&] {
+        const LiveBlocks live = Iterator::count(item, source);
+        return std::pair(live.count, live.end);
+      });
+      EXPECT_EQ(count, wanted.size());
+      EXPECT_EQ(end, wanted.empty() ? item.columns.begin
+                                    : std::min(wanted.front().first + kColumns, item.columns.end));
     }
   }
 

@@ -3,75 +3,18 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <any>
-#include <barrier>
 #include <functional>
 #include <map>
 #include <numeric>
 #include <random>
-#include <thread>
 #include <tuple>
 #include <vector>
 
 #include "schedule/stream_k.hpp"
+#include "schedule/teams.hpp"
 
 namespace foveate::schedule {
 namespace {
-
-struct ThreadTeam {
-  int index;
-  std::vector<std::any>* brought;
-  std::barrier<>* meeting;
-
-  int rank() const { return index; }
-  int size() const { return static_cast<int>(brought->size()); }
-  void sync() const { meeting->arrive_and_wait(); }
-
-  template <class T>
-  Sums<T> sums(T value) const {
-    const std::vector<T> all = gather(value);
-    return {std::accumulate(all.begin(), all.begin() + index, T{}),
-            std::accumulate(all.begin(), all.end(), T{})};
-  }
-
-  u32 either(u32 bits) const {
-    for (const u32 other : gather(bits)) bits |= other;
-    return bits;
-  }
-
-  int count(bool condition) const { return sums(condition ? 1 : 0).total; }
-
-  template <class T>
-  std::vector<T> gather(T value) const {
-    (*brought)[index] = value;
-    sync();
-    std::vector<T> all;
-    for (const std::any& each : *brought) all.push_back(std::any_cast<T>(each));
-    sync();
-    return all;
-  }
-};
-
-struct Alone {
-  static int rank() { return 0; }
-  static int size() { return 1; }
-  static u32 either(u32 bits) { return bits; }
-  static int count(bool condition) { return condition ? 1 : 0; }
-};
-
-template <class Body>
-void on_team(int threads, Body body) {
-  std::barrier meeting(threads);
-  std::vector<std::any> brought(threads);
-  std::vector<std::jthread> members;
-  members.reserve(threads);
-  for (int i = 0; i < threads; ++i) {
-    members.emplace_back([&, i] {
-      ThreadTeam team{i, &brought, &meeting};
-      body(team);
-    });
-  }
-}
 
 template <TileShape... kShapes>
 std::function<WorkItem()> scheduler_among(const Schedule& schedule, Table* table, u32 block,
@@ -79,7 +22,7 @@ std::function<WorkItem()> scheduler_among(const Schedule& schedule, Table* table
   std::function<WorkItem()> next;
   const auto consider = [&]<TileShape kShape>() {
     if (kShape.side != schedule.tiling.side || kShape.columns != schedule.tiling.columns) return;
-    next = [scheduler = Scheduler<Alone, kShape>(schedule, table, block, blocks, {})]() mutable {
+    next = [scheduler = Scheduler<Alone, kShape>(schedule, table, {block, blocks}, {})]() mutable {
       return scheduler.next();
     };
   };
@@ -155,22 +98,8 @@ struct Scene {
     }
     split_results = schedule.listed() ? table->split_units * tiling.heads : 0;
     const u32 blocks = policy == Policy::kSingleTile ? 6000 : 1 + below(7);
-    std::vector<std::function<WorkItem()>> schedulers;
-    std::vector<u32> running;
-    std::vector<WorkItem> items;
-    const auto keep = [&](const WorkItem& item) {
-      if (item.blocks > 0) items.push_back(item);
-      return item.blocks > 0;
-    };
-    for (u32 block = 0; block < blocks; ++block) {
-      if (keep(schedulers.emplace_back(scheduler_of(schedule, table, block, blocks))()))
-        running.push_back(block);
-    }
-    while (!running.empty()) {
-      const auto pick = running.begin() + below(static_cast<int>(running.size()));
-      if (!keep(schedulers[*pick]())) running.erase(pick);
-    }
-    return items;
+    return items_of(blocks, random,
+                    [&](u32 block) { return scheduler_of(schedule, table, block, blocks); });
   }
 
   void expect_each_row_once(const std::vector<WorkItem>& items) const {
@@ -275,7 +204,7 @@ TEST(Scheduler, EqualSharesCoverEveryKeyOnceAndEvenly) {
     std::vector<int> loads(stream_k.ctas());
     on_team(3, [&](ThreadTeam& team) {
       for (int block = 0; block < stream_k.ctas(); ++block) {
-        StreamK shares(stream_k, block, team);
+        StreamK<> shares(stream_k, block, team);
         if (team.rank() != 2) continue;
         for (WorkItem item = shares.next(); item.blocks > 0; item = shares.next()) {
           items.push_back(item);

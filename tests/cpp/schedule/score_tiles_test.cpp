@@ -54,13 +54,14 @@ struct Board {
     result = {or_summed(batch.sequences), or_summed(below(2) == 0 ? kv_heads : tiling.heads),
               or_summed(kLongest), or_summed(kLongest)};
     blocks = 1 + below(5);
+    if (batch.sequences > 2 && below(3) == 0) result.batch = 2 + below(batch.sequences - 2);
   }
 
   // The first cell of the square to which a score adds.
   Cell corner(Cell score) const {
     const auto [sequence, head, query, key] = score;
     const int members = tiling.heads / result.heads;
-    return {result.batch == 1 ? 0 : sequence, head - head % members,
+    return {sequence / ceil_div(batch.sequences, result.batch), head - head % members,
             result.queries == 1 ? 0 : query - query % tiling.rows,
             result.keys == 1 ? 0 : key - key % tiling.columns};
   }
@@ -78,7 +79,8 @@ struct Board {
         }
         square.faulty = item.sequence.faulty != 0;
         const Cell name{item.sequence.index, item.head, item.row, item.columns.begin};
-        EXPECT_EQ(corner(name), name);
+        EXPECT_EQ(corner({0, item.head, item.row, item.columns.begin}),
+                  (Cell{0, item.head, item.row, item.columns.begin}));
         EXPECT_TRUE(tiles.emplace(name, square).second);
         square = {};
       }

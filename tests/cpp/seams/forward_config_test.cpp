@@ -12,7 +12,8 @@ using hopper::Access;
 using hopper::ForwardConfig;
 using hopper::Load;
 
-constexpr std::array kChoices{"copied_q", "copied_kv", "packed", "split", "lazy", "staged", "mask"};
+constexpr std::array kChoices{"copied_q", "copied_kv", "packed", "split",
+                              "lazy",     "staged",    "mask",   "paged_kv"};
 
 // Bit n of `choices` is for kChoices[n].
 ForwardConfig config_of(unsigned choices) {
@@ -24,7 +25,9 @@ ForwardConfig config_of(unsigned choices) {
                       .mask = has(6) ? Access::kStaged : Access::kNone},
           .shape = {2, 64, 1, 2, 2},
           .q = has(0) ? Load::kCpAsync : Load::kTma,
-          .kv = has(1) ? Load::kCpAsync : Load::kTma,
+          .kv = has(1)   ? Load::kCpAsync
+                : has(7) ? Load::kPagedTma
+                         : Load::kTma,
           .pack_gqa = has(2),
           .split_kv = has(3),
           .lazy = has(4),
@@ -34,7 +37,8 @@ ForwardConfig config_of(unsigned choices) {
 std::vector<unsigned> valid_choices() {
   std::vector<unsigned> valid;
   for (unsigned choices = 0; choices < 1U << kChoices.size(); ++choices) {
-    if (config_of(choices).valid()) valid.push_back(choices);
+    const bool two_kv_loads = (choices & 130U) == 130U;
+    if (!two_kv_loads && config_of(choices).valid()) valid.push_back(choices);
   }
   return valid;
 }
@@ -45,6 +49,10 @@ TEST(ForwardConfigs, EachLoadGoesWithTheLazyLoopWithSplitsAndWithSkipping) {
       EXPECT_TRUE(config_of(loads | others).valid()) << (loads | others);
     }
   }
+  for (const unsigned others : {0U, 1U, 8U, 16U, 29U}) {
+    EXPECT_TRUE(config_of(128U | others).valid()) << others;
+  }
+  EXPECT_FALSE(config_of(192).valid()) << "pages by TMA can't skip blocks";
   EXPECT_FALSE(config_of(4).valid()) << "TMA can't pack heads";
   EXPECT_FALSE(config_of(35).valid()) << "no warp is left to store";
 }

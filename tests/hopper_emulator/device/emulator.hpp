@@ -67,6 +67,12 @@ void add_floats(float* to, u32 from, u32 bytes);
 void commit_stores();
 void wait_for_stores(int still_running);
 
+// In a cluster of two blocks.
+void sync_pair();
+void arrive_at_partner(u32 barrier);
+void send_to_partner(u32 to, u32 word, u32 barrier);
+void load_box_for_pair(u32 to, const void* map, const int* corner, u32 barrier);
+
 // A lane's part of mma.sync.m16n8k16.
 struct Mma {
   float* d;

@@ -7,6 +7,11 @@
 #define __forceinline__ inline
 #define __global__ __attribute__((visibility("default")))
 #define __launch_bounds__(...)
+// Must follow a kernel's `void`. It ends that declaration, tells the driver, and starts afresh.
+#define __cluster_dims__(x, y, z)                                    \
+  never_defined();                                                   \
+  extern "C" __global__ const unsigned blocks_a_cluster = x * y * z; \
+  extern "C" __global__ void
 
 #define threadIdx (::foveate::emulator::place->thread)
 #define blockIdx (::foveate::emulator::place->block)
@@ -15,6 +20,8 @@
 
 #define expf __builtin_expf
 #define logf __builtin_logf
+#define log2f __builtin_log2f
+#define floorf __builtin_floorf
 #define fabsf __builtin_fabsf
 #define fmaf __builtin_fmaf
 #define fmaxf __builtin_fmaxf

@@ -71,10 +71,6 @@ class Box {
   char* shared_;
 };
 
-Copy later(Action action) {
-  return running.block->in_flight.emplace_back(std::make_shared<Action>(std::move(action)));
-}
-
 void open_store(const char* source, u32 bytes, Action store) {
   running.thread->open_stores.emplace_back(
       [source, at_issue = std::vector(source, source + bytes), store = std::move(store)] {
@@ -85,6 +81,10 @@ void open_store(const char* source, u32 bytes, Action store) {
 }
 
 }  // namespace
+
+Copy later(Action action) {
+  return running.block->in_flight.emplace_back(std::make_shared<Action>(std::move(action)));
+}
 
 void copy_async(u32 to, const void* from, u32 bytes, u32 read) {
   char* shared = shared_memory(to, bytes, bytes);

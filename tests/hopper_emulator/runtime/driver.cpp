@@ -26,6 +26,7 @@ constexpr int kMostSharedBytes = 227 * 1024;
 struct Function {
   std::string name;
   void (*entry)(const void* params);
+  unsigned blocks_a_cluster;
   unsigned shared_limit = 48 * 1024;
 };
 
@@ -171,7 +172,9 @@ cu::Result cuLibraryGetKernel(cu::Handle* kernel, cu::Handle library, const char
   return attempt([&] {
     void* entry = dlsym(library, name);
     require(entry != nullptr, "the library has no kernel ", name);
-    *kernel = new Function{name, reinterpret_cast<void (*)(const void*)>(entry)};
+    const auto* cluster = static_cast<const unsigned*>(dlsym(library, "blocks_a_cluster"));
+    *kernel = new Function{name, reinterpret_cast<void (*)(const void*)>(entry),
+                           cluster == nullptr ? 1 : *cluster};
   });
 }
 
@@ -196,6 +199,7 @@ cu::Result cuLaunchKernelEx(const cu::LaunchConfig* config, cu::Handle handle, v
     run({.entry = function.entry,
          .params = arguments[0],
          .blocks = config->grid[0],
+         .blocks_a_cluster = function.blocks_a_cluster,
          .threads = config->block[0],
          .shared_bytes = config->shared_bytes,
          .resident_blocks =

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <numeric>
 #include <random>
+#include <span>
 #include <string>
 #include <utility>
 
@@ -104,7 +105,8 @@ void check_finished(const Block& block) {
       for (const auto& group : thread.committed_stores) busy |= !group.empty();
     }
   }
-  require(!busy, "a block ended while a copy or a wgmma could still use its shared memory");
+  require(!busy,
+          "a block ended while a copy, a wgmma or its partner could still use its shared memory");
 }
 
 std::string describe_wait(const Block& block, const Thread& thread) {
@@ -148,10 +150,11 @@ class Grid {
   explicit Grid(const Launch& launch)
       : launch_(launch),
         random_(launch.seed + 1),
-        slots_(launch.resident_blocks),
+        slots_(std::size_t{std::max(launch.resident_blocks / launch.blocks_a_cluster, 1U)} *
+               launch.blocks_a_cluster),
         order_(slots_.size() * actors_in_block()) {
     std::iota(order_.begin(), order_.end(), 0);
-    for (unsigned slot = 0; slot < slots_.size(); ++slot) refill(slot);
+    for (unsigned slot = 0; slot < slots_.size(); slot += launch.blocks_a_cluster) refill(slot);
   }
 
   // The first actor in the order that can move does so. The order changes only now and then, so
@@ -171,8 +174,20 @@ class Grid {
   // Its warps, then its copy engine.
   unsigned actors_in_block() const { return launch_.threads / kLanes + 1; }
 
+  // A cluster's blocks start together, once all of the one before have ended.
   void refill(unsigned slot) {
-    slots_[slot] = started_ < launch_.blocks ? start_block(launch_, started_++, slot) : nullptr;
+    const unsigned first = slot - slot % launch_.blocks_a_cluster;
+    const auto cluster = std::span(slots_).subspan(first, launch_.blocks_a_cluster);
+    const auto lives = [](const auto& block) { return block && block->live_threads > 0; };
+    if (std::ranges::any_of(cluster, lives)) return;
+    for (unsigned rank = 0; rank < cluster.size(); ++rank) {
+      cluster[rank] =
+          started_ < launch_.blocks ? start_block(launch_, started_++, first + rank) : nullptr;
+    }
+    if (cluster.size() == 2 && cluster[0]) {
+      cluster[0]->partner = cluster[1].get();
+      cluster[1]->partner = cluster[0].get();
+    }
   }
 
   bool step(unsigned actor) {
@@ -239,6 +254,8 @@ void run(const Launch& launch) {
   require(launch.blocks > 0, "the grid is empty");
   require(launch.threads > 0 && launch.threads <= kMostThreads && launch.threads % kLanes == 0,
           "a block has ", launch.threads, " threads");
+  require(launch.blocks_a_cluster <= 2, "only clusters of two blocks are emulated");
+  require(launch.blocks % launch.blocks_a_cluster == 0, "the grid ends in half a cluster");
   current_launch = &launch;
   thread_fault.clear();
   const AccessTrap trap;

@@ -90,6 +90,8 @@ struct Block {
   std::vector<std::vector<Product::Form>> products_of_group;
   int free_registers = 0;
   int live_threads = 0;
+  Block* partner = nullptr;  // in a cluster
+  u64 pair_arrivals = 0;     // of its threads at the cluster's barrier, ever
 };
 
 struct Running {
@@ -101,6 +103,9 @@ extern Running running;
 
 // After a meeting, true in the first lane that asks, which then acts for its warp.
 bool acts_for_warp();
+
+// Puts it in flight in the running block.
+Copy later(Action action);
 
 // What TMA does to a barrier.
 void count_arrival(u32 barrier, u32 expected_bytes);
@@ -122,6 +127,7 @@ struct Launch {
   void (*entry)(const void* params);
   const void* params;
   unsigned blocks;
+  unsigned blocks_a_cluster;
   unsigned threads;
   unsigned shared_bytes;
   unsigned resident_blocks;

@@ -54,23 +54,36 @@ class EarlyLseDelta {
 
 // Takes two running products: `weights` holds the dot products, and `ds`, started second, dP.
 // Leaves the weights before dropout, and the gradient of the scaled dot products. `midway()` comes
-// after the exponentials.
+// after the exponentials. `complete(product)` gets each as it ends, before anything reads it.
 template <Variant kVariant, Side kSide, int kColumns, class Block, class LseDelta, class Survivors,
-          class Midway = Ignore>
+          class Midway = Ignore, class Complete = Ignore>
 FOVEATE_DEVICE void finish_weights_and_ds(Fragment<kColumns>& weights, Fragment<kColumns>& ds,
                                           const kernels::Logits<kVariant, kSide>& logits,
                                           const Block& block, LseDelta& lse_delta,
-                                          const Survivors& survivors, Midway midway = {}) {
+                                          const Survivors& survivors, Midway midway = {},
+                                          Complete complete = {}) {
   const bool large = ptx::any_lane(lse_delta.large());
   const auto centre = [&](Cell cell) {
     float& x = ds.value[cell.index];
     x = survivors.keep(cell, x) * logits.survivor_scale() - lse_delta.delta(cell);
   };
   // Unless the rules have a derivative to go into it, dP has until the exponentials are done.
-  constexpr bool kDerivative = kVariant.rules.derivative;
+  constexpr bool kLearns = kernels::Logits<kVariant, kSide>::kLearns;
+  constexpr bool kDerivative = kVariant.rules.derivative && !kLearns;
+  struct KnownBlock : Block {
+    Both<u32> shown;
+  };
+  const KnownBlock known{block, logits.template shown<kColumns>(block)};
   wait_for_products<kDerivative ? 0 : 1>(weights);
-  if constexpr (kDerivative) pin(ds);
-  logits.apply(weights, block, [&](Cell cell, float derivative) {
+  complete(weights);
+  if constexpr (kDerivative) {
+    pin(ds);
+    complete(ds);
+  }
+  [[maybe_unused]] Fragment<kColumns> dots;
+  if constexpr (kLearns) dots = weights;
+  logits.apply(weights, known, [&](Cell cell, float derivative) {
+    if constexpr (kLearns) return;
     centre(cell);
     ds.value[cell.index] *= derivative;
   });
@@ -78,10 +91,12 @@ FOVEATE_DEVICE void finish_weights_and_ds(Fragment<kColumns>& weights, Fragment<
                              [&] { lse_delta.read_deltas(); });
   midway();
   wait_for_products<0>(ds);
+  if constexpr (!kDerivative) complete(ds);
   ds.each([&](float& x, Cell cell) {
     if constexpr (!kDerivative) centre(cell);
     x *= weights.value[cell.index];
   });
+  if constexpr (kLearns) logits.learn(dots, ds, block.column);
 }
 
 }  // namespace foveate::hopper

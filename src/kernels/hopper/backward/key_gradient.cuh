@@ -1,9 +1,10 @@
 // dK and dV, and dQ too if fused. A CTA holds a tile of K and V, and streams Q and dO of every head
-// of the query group past it, so the score matrix is transposed here. Expects `constexpr
-// KeyGradientConfig kConfig`.
+// of the query group past it, or of a part of the group, so the score matrix is transposed here.
+// Expects `constexpr KeyGradientConfig kConfig`.
 #pragma once
 
 #include "kernels/hopper/backward/key_loader.cuh"
+#include "kernels/hopper/backward/key_sums.cuh"
 
 namespace foveate::hopper {
 
@@ -17,13 +18,15 @@ class Consumer {
         params_(params),
         warp_(warp),
         ping_pong_(kDuty == Duty::kKeys ? 1 : 0),
+        adder_(shared.partial_sums, kDuty == Duty::kKeys ? 4 + warp : warp),
         logits_(params.common.scores) {}
 
   FOVEATE_DEVICE void run() {
     const int members = params_.common.group_size;
     for (auto work = shared_.work.first(); work; work = work.next(), ++held_) {
       const schedule::WorkItem& item = work.item();
-      if constexpr (kConfig.fused) OverlappedPrePost<kConfig>(params_, item).run(item, warp_);
+      if constexpr (kConfig.fused && !kConfig.split)
+        OverlappedPrePost<kConfig>(params_, item).run(item, warp_);
       const rules::Visibility visibility = item.visibility(params_.common.schedule.tiling.band);
       logits_.begin(visibility, rows(item), item.columns);
       if constexpr (kConfig.fused) logits_.hide_unused(rows(item));
@@ -35,7 +38,7 @@ class Consumer {
 
       shared_.k_pipe.await(held_);
       shared_.v_pipe.await(held_);
-      const Range heads = uniform({item.head * members, (item.head + 1) * members});
+      const Range heads = uniform(heads_of(item, members));
       FOVEATE_NO_UNROLL
       for (int head = heads.begin; head < heads.end; ++head) {
         logits_.enter(item.sequence, {{head, head}});
@@ -49,6 +52,8 @@ class Consumer {
       if constexpr (kDuty != Duty::kBoth) finish_sum<0>();
       if constexpr (decltype(Shared::pool)::kCarriesResults) {
         stage_results(item);
+      } else if constexpr (kConfig.split) {
+        leave_part(item);
       } else {
         store(rows(item));
       }
@@ -58,9 +63,16 @@ class Consumer {
     if constexpr (kConfig.fused) {
       add_only_to_queries(true);
     }
+    adder_.leave();
   }
 
  private:
+  FOVEATE_DEVICE static Range heads_of(const schedule::WorkItem& item, int members) {
+    if constexpr (!kConfig.split) return {item.head * members, (item.head + 1) * members};
+    const Range taken = members_taken(item, members);
+    return {item.head * members + taken.begin, item.head * members + taken.end};
+  }
+
   FOVEATE_DEVICE void add_block(int query, Range seen) {
     if constexpr (kDuty == Duty::kKeys) {
       add_to_keys();
@@ -148,6 +160,7 @@ class Consumer {
     const auto survivors = logits_.template survivors<kQueries>(block.column);
     const bool large = ptx::any_lane(early.large());
     wait_for_products<0>(weights);
+    adder_.complete(weights);
     logits_.apply(weights, block,
                   [&](Cell cell, float derivative) { handed.value[cell.index] = derivative; });
     kernels::recompute_weights(weights, logits_.units(), large, early);
@@ -181,6 +194,7 @@ class Consumer {
     early.read_deltas();
     wait_for_products<0>(ds);
     shared_.dout_pipe.release(step_);
+    adder_.complete(ds);
 
     shared_.handover_pipe.await(step_);
     const Survivors survivors = kVariant.dropout ? handed_survivors() : Survivors{};
@@ -225,12 +239,30 @@ class Consumer {
 
   FOVEATE_DEVICE void store(const Both<Row>& mine) const {
     if constexpr (kDuty != Duty::kKeys) {
-      kernels::store_rows<kElement, kVariant.value_dim>(params_.dv, mine, dv_,
-                                                        scaling(mine, logits_.survivor_scale()));
+      ValueColumns::store<kElement>(params_.dv, mine, dv_, logits_.survivor_scale());
     }
     if constexpr (kDuty != Duty::kValues) {
-      kernels::store_rows<kElement, kVariant.head_dim>(params_.dk, mine, dk_,
-                                                       scaling(mine, params_.common.scores.scale));
+      HeadColumns::store<kElement>(params_.dk, mine, dk_, params_.common.scores.scale);
+    }
+  }
+
+  // A fused kernel's sums are in no fixed order as it is, so its parts share one copy.
+  FOVEATE_DEVICE void leave_part(const schedule::WorkItem& item) const {
+    const Both<Row> mine = rows(item);
+    const auto leave = [&](const auto& slab, const auto& part, [[maybe_unused]] int first_column) {
+      if constexpr (kConfig.fused) {
+        slab.add(part);
+      } else {
+        slab.write(part, item.split, first_column);
+      }
+    };
+    if constexpr (kDuty != Duty::kKeys) {
+      leave(KeySlab<kVariant.value_dim, kConfig.halved>(params_.split.dv, mine), dv_,
+            ValueColumns::first());
+    }
+    if constexpr (kDuty != Duty::kValues) {
+      leave(KeySlab<kVariant.head_dim, kConfig.halved>(params_.split.dk, mine), dk_,
+            HeadColumns::first());
     }
   }
 
@@ -270,14 +302,15 @@ class Consumer {
   const KeyGradientParams& params_;
   int warp_;  // among those with this duty
   PingPong<kDuty == Duty::kBoth ? 1 : 2> ping_pong_;
+  decltype(Shared::partial_sums)::Adder adder_;
   u32 step_ = 0;
   u32 held_ = 0;          // counts tiles
   u32 pooled_ = 0;        // the tile whose block was pooled last
   bool summing_ = false;  // in a pair: the last block's sum, of summed_, may be running
   PackedScores summed_;
   kernels::Logits<kVariant, Side::kKey> logits_;
-  Fragment<padded(kVariant.head_dim)> dk_;
-  Fragment<padded(kVariant.value_dim)> dv_;
+  Fragment<padded(HeadColumns::kWidth)> dk_;
+  Fragment<padded(ValueColumns::kWidth)> dv_;
 };
 
 template <bool kPaired>
@@ -291,9 +324,10 @@ FOVEATE_DEVICE void consume(Shared& shared, const KeyGradientParams& params, int
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kConfig.warps().threads(), 1)
-    foveate_key_gradient(const __grid_constant__ KeyGradientParams params) {
+extern "C" __global__ void FOVEATE_CLUSTER __launch_bounds__(kConfig.warps().threads(), 1)
+    foveate_key_gradient(const __grid_constant__ kernels::Launched<KeyGradientParams> params) {
   Shared& shared = ptx::dynamic_shared<Shared>();
+  shared.partial_sums.meet();
   run_roles<kConfig.warps()>(
       shared, [&] { serve(shared, params); },
       [&](int warp) {

@@ -3,8 +3,10 @@
 #pragma once
 
 #include "kernels/hopper/backward/ds.cuh"
+#include "kernels/hopper/backward/halves.cuh"
 #include "kernels/hopper/backward/overlap.cuh"
 #include "kernels/hopper/backward/query_sums.cuh"
+#include "schedule/group_parts.hpp"
 
 namespace foveate::hopper {
 
@@ -13,11 +15,17 @@ constexpr Shape kShape = kConfig.shape;
 constexpr Element kElement = kVariant.element;
 constexpr int kQueries = kShape.columns;
 
+using HeadColumns = OwnColumns<kVariant.head_dim, kConfig.halved>;
+using ValueColumns = OwnColumns<kVariant.value_dim, kConfig.halved>;
+static_assert(!kConfig.halved || kConfig.paired);
+
 using Scores = Fragment<kQueries>;
 using PackedScores = Packed<kElement, kQueries>;
 // Rules, a third warpgroup and a wide block each leave fewer registers for `lse` and `delta`.
+// The count for a wide block is one at which CUDA 13's ptxas doesn't spill.
+constexpr int kWideEarly = kConfig.split ? 12 : 8;
 using LseDelta = EarlyLseDelta<kQueries, !kVariant.plain() || kShape.warpgroups == 3 ? 0
-                                         : kQueries == 128                           ? 8
+                                         : kQueries == 128                           ? kWideEarly
                                                                                      : 16>;
 
 using Survivors = kernels::Logits<kVariant, Side::kKey>::Survivors<kQueries>;
@@ -31,13 +39,13 @@ struct Handover {
 // In a pair, dO is done with half a step before Q, but Q is wanted half a step sooner. So each
 // takes the buffer that the other has left.
 constexpr bool kTrades = kConfig.paired && kShape.head_stages == 2 && kShape.value_stages == 2 &&
-                         tile_bytes(1, kVariant.head_dim) == tile_bytes(1, kVariant.value_dim);
+                         tile_bytes(1, HeadColumns::kWidth) == tile_bytes(1, ValueColumns::kWidth);
 
 struct Shared {
-  BuffersAfter<Control, Tile<kConfig.rows(), kVariant.head_dim>, kConfig.key_stages()> k;
-  BuffersAfter<decltype(k), Tile<kConfig.rows(), kVariant.value_dim>, kShape.tile_stages> v;
-  BuffersAfter<decltype(v), Tile<kQueries, kVariant.head_dim>, kShape.head_stages> q;
-  BuffersAfter<decltype(q), Tile<kQueries, kVariant.value_dim>, kShape.value_stages> dout;
+  BuffersAfter<Control, Tile<kConfig.rows(), HeadColumns::kWidth>, kConfig.key_stages()> k;
+  BuffersAfter<decltype(k), Tile<kConfig.rows(), ValueColumns::kWidth>, kShape.tile_stages> v;
+  BuffersAfter<decltype(v), Tile<kQueries, HeadColumns::kWidth>, kShape.head_stages> q;
+  BuffersAfter<decltype(q), Tile<kQueries, ValueColumns::kWidth>, kShape.value_stages> dout;
   DsPool<decltype(dout), kConfig> pool;
   Blocks<decltype(pool), kVariant, Side::kKey, kConfig.rows(), kQueries> blocks;
   BuffersAfter<decltype(blocks), Handover, kConfig.paired ? KeyGradientConfig::kHandoverStages : 0>
@@ -54,6 +62,8 @@ struct Shared {
   Pipeline<KeyGradientConfig::kHandoverStages> handover_pipe;
 
   WorkQueue work;
+  PartialSums<decltype(lse_delta), kConfig.halved ? kShape.consumer_warps() : 0, kQueries>
+      partial_sums;
 
   FOVEATE_DEVICE static int q_buffer(u32 step) {
     return static_cast<int>(step % (kTrades ? 4 : kShape.head_stages));
@@ -77,7 +87,7 @@ struct Shared {
     work.init(kShape.consumer_warps());
   }
 };
-static_assert(fits_in<Shared, decltype(Shared::lse_delta)>(kConfig.shared_bytes()));
+static_assert(fits_in<Shared, decltype(Shared::partial_sums)>(kConfig.shared_bytes()));
 
 using QueryBlocks = decltype(Shared::blocks);
 
@@ -103,17 +113,22 @@ FOVEATE_DEVICE void load_block(Shared& shared, const KeyGradientParams& params, 
                                const Window& queries) {
   ptx::Barrier& dout_full = shared.dout_pipe.claim(step);
   if constexpr (!kTrades) {
-    load_tile(shared.dout_of(step), params.dout, queries, dout_full);
+    load_tile(shared.dout_of(step), params.dout, queries, dout_full, ValueColumns::first());
     shared.q_pipe.claim(step);
   }
   ptx::Barrier& q_full = shared.q_pipe.full(step);
-  load_tile(shared.q_of(step), params.inputs.q, queries, q_full);
+  load_tile(shared.q_of(step), params.inputs.q, queries, q_full, HeadColumns::first());
   load_lse_delta(shared.lse_delta_of(step), params.pre_post.rows.statistics, queries);
   q_full.arrive_after_copies();
   if constexpr (kTrades) {
     shared.q_pipe.claim(step);
-    load_tile(shared.dout_of(step), params.dout, queries, dout_full);
+    load_tile(shared.dout_of(step), params.dout, queries, dout_full, ValueColumns::first());
   }
+}
+
+// Those of its query group that an item takes.
+FOVEATE_DEVICE Range members_taken(const schedule::WorkItem& item, int members) {
+  return kConfig.split ? schedule::members_of(item, members) : Range{0, members};
 }
 
 FOVEATE_DEVICE void load(Shared& shared, const KeyGradientParams& params) {
@@ -122,24 +137,26 @@ FOVEATE_DEVICE void load(Shared& shared, const KeyGradientParams& params) {
   u32 step = 0;
   for (auto work = shared.work.first(); work; work = work.next()) {
     const schedule::WorkItem& item = work.item();
+    const Range taken = members_taken(item, members);
     FOVEATE_NO_UNROLL
-    for (int member = 0; member < members; ++member) {
+    for (int member = taken.begin; member < taken.end; ++member) {
       QueryBlocks::Iterator blocks(item);
       FOVEATE_NO_UNROLL
       for (int left = work.blocks(); left > 0; --left, ++step) {
-        if (member == members - 1) shared.work.report_blocks_left(left, work.blocks());
+        if (member == taken.end - 1)
+          shared.work.report_blocks_left(left, work.blocks(), QueryBlocks::notice(item));
         const schedule::Block block = QueryBlocks::next(blocks, params.common, item);
         const int head = item.head * members + member;
         const Window queries = streamed_window(item, Side::kQuery, head, block.column);
-        const bool first = member == 0 && left == work.blocks();
+        const bool first = member == taken.begin && left == work.blocks();
         if constexpr (kConfig.fused)
           shared.pool.aim(step, params.pre_post, item, head, block.column, first);
         shared.blocks.load(step, params.common, item, head, block);
         load_block(shared, params, step, queries);
         if (first) {
           const Window keys = held_window(item, Side::kKey);
-          load_next(shared.k_pipe, shared.k, work.count(), inputs.k, keys);
-          load_next(shared.v_pipe, shared.v, work.count(), inputs.v, keys);
+          load_next(shared.k_pipe, shared.k, work.count(), inputs.k, keys, HeadColumns::first());
+          load_next(shared.v_pipe, shared.v, work.count(), inputs.v, keys, ValueColumns::first());
         }
       }
     }
@@ -147,11 +164,23 @@ FOVEATE_DEVICE void load(Shared& shared, const KeyGradientParams& params) {
 }
 
 FOVEATE_DEVICE void serve(Shared& shared, const KeyGradientParams& params) {
-  QueryBlocks::serve(shared.work, params.common, params.common.schedule.table,
-                     [&](schedule::WorkItem& item) {
-                       if constexpr (kConfig.fused)
-                         OverlappedPrePost<kConfig>(params, item).admit(item);
-                     });
+  if constexpr (kConfig.split) {
+    using Scheduler =
+        schedule::Scheduler<kernels::WarpTeam,
+                            schedule::TileShape{Side::kKey, kConfig.rows(), kQueries}>;
+    const schedule::Schedule& tiles = params.common.schedule;
+    shared.work.serve(
+        schedule::GroupPartScheduler<Scheduler>{
+            {tiles, tiles.table, turns_of_cta<kConfig.halved>(), {}}, params.split.parts},
+        [&](schedule::WorkItem& item) { QueryBlocks::count(params.common, item); });
+  } else {
+    QueryBlocks::serve(
+        shared.work, params.common, params.common.schedule.table,
+        [&](schedule::WorkItem& item) {
+          if constexpr (kConfig.fused) OverlappedPrePost<kConfig>(params, item).admit(item);
+        },
+        turns_of_cta<kConfig.halved>());
+  }
 }
 
 }  // namespace foveate::hopper

@@ -45,7 +45,7 @@ extern "C" __global__ void __launch_bounds__(kConfig.kThreads)
   ptx::wait_for_previous_kernel();
   if (params.pre_post.overlap.units > 0) return process_share(params);
   const schedule::WorkItem item = schedule::Scheduler<kernels::WarpTeam, kConfig.kTile>(
-                                      params.schedule, params.schedule.table, blockIdx.x, 0, {})
+                                      params.schedule, params.schedule.table, {blockIdx.x, 0}, {})
                                       .next();
   process(params.pre_post, item, ptx::warp() * kWarpRows);
 }

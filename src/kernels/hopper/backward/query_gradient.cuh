@@ -14,8 +14,13 @@ constexpr Shape kShape = kConfig.shape;
 constexpr Element kElement = kVariant.element;
 constexpr int kKeys = kShape.columns;
 
-using Shared = QueryHolder<kVariant, kShape, true>;
-static_assert(fits_in<Shared, Shared::KeyBlocks>(kConfig.shared_bytes()));
+struct Shared : QueryHolder<kVariant, kShape, true, kConfig.halved> {
+  PartialSums<KeyBlocks, kConfig.halved ? kShape.consumer_warps() : 0, kKeys> partial_sums;
+};
+static_assert(fits_in<Shared, decltype(Shared::partial_sums)>(kConfig.shared_bytes()));
+
+using HeadColumns = Shared::HeadColumns;
+using ValueColumns = Shared::ValueColumns;
 
 FOVEATE_DEVICE void prefetch_residuals(const Strided<const char>& residuals,
                                        const Window& queries) {
@@ -34,8 +39,8 @@ FOVEATE_DEVICE void load(Shared& shared, const QueryGradientParams& params) {
     // The consumers want these two as soon as they start the tile, and read O themselves.
     if (ptx::elect()) {
       const Window queries = held_window(work.item(), Side::kQuery);
-      shared.dout[0].prefetch(params.out_map, queries);
-      shared.dout[0].prefetch(params.dout_map, queries);
+      shared.dout[0].prefetch(params.out_map, queries, ValueColumns::first());
+      shared.dout[0].prefetch(params.dout_map, queries, ValueColumns::first());
     }
     prefetch_residuals(params.rows.residuals, held_window(work.item(), Side::kQuery));
     shared.load(work, work.count(), step, params.common, params.inputs, params.dout_map);
@@ -45,7 +50,11 @@ FOVEATE_DEVICE void load(Shared& shared, const QueryGradientParams& params) {
 class Consumer {
  public:
   FOVEATE_DEVICE Consumer(Shared& shared, const QueryGradientParams& params, int warp)
-      : shared_(shared), params_(params), warp_(warp), logits_(params.common.scores) {}
+      : shared_(shared),
+        params_(params),
+        warp_(warp),
+        adder_(shared.partial_sums, warp),
+        logits_(params.common.scores) {}
 
   FOVEATE_DEVICE void run() {
     for (auto work = shared_.work.first(); work; work = work.next()) {
@@ -53,6 +62,7 @@ class Consumer {
       lse_delta_ = find_lse_delta(params_.rows, rows(item), [&] { return row_dots(work); });
       const rules::Visibility visibility = item.visibility(params_.common.schedule.tiling.band);
       logits_.begin(visibility, rows(item), item.columns);
+      if constexpr (kVariant.rules.learns) logits_.hide_unused(rows(item));
       logits_.enter(item.sequence, {{item.head, item.head}});
       const Range seen =
           uniform(warpgroup_reach(visibility, Side::kQuery, item.row + warpgroup_row()).any);
@@ -73,10 +83,10 @@ class Consumer {
         ++step_;
       });
 
-      kernels::store_rows<kElement, kVariant.head_dim>(
-          params_.dq, rows(item), dq_, scaling(rows(item), params_.common.scores.scale));
+      HeadColumns::store<kElement>(params_.dq, rows(item), dq_, params_.common.scores.scale);
       work.release();
     }
+    adder_.leave();
   }
 
  private:
@@ -86,14 +96,28 @@ class Consumer {
   }
 
   FOVEATE_DEVICE Both<float> row_dots(const WorkQueue::Cursor& work) {
-    const auto out = shares_of<kVariant.value_dim>(params_.rows.out, rows(work.item()));
-    const auto residuals = residuals_of<kVariant.value_dim>(params_.rows, rows(work.item()));
+    if constexpr (!kConfig.halved) return own_row_dots<ValueColumns::kWidth>(work);
+    Fragment<8> dots{};
+    shared_.dout_pipe.await(work.count());  // even if all its columns lie past the last
+    ValueColumns::with_count([&]<int kCount>() {
+      const Both<float> own = own_row_dots<kCount>(work);
+      dots = {{own[0], own[1]}};
+    });
+    adder_.complete(dots);
+    return {{dots.value[0], dots.value[1]}};
+  }
+
+  template <int kCount>
+  FOVEATE_DEVICE Both<float> own_row_dots(const WorkQueue::Cursor& work) {
+    const int first = ValueColumns::first();
+    const auto out = shares_of<kCount>(params_.rows.out, rows(work.item()), first);
+    const auto residuals = residuals_of<kCount>(params_.rows, rows(work.item()), first);
     shared_.dout_pipe.await(work.count());
     const auto& dout = shared_.dout[shared_.dout_pipe.stage(work.count())];
     kernels::RowDots<kElement> dots;
     ptx::Pair lost[2] = {};
     FOVEATE_UNROLL
-    for (int i = 0; i < ceil_div(kVariant.value_dim, 32); ++i) {
+    for (int i = 0; i < ceil_div(kCount, 32); ++i) {
       const auto operands = kernels::both([&](int step) {
         return ptx::load_matrices<false>(dout.operand_address(warp_ * kWarpRows, 2 * i + step));
       });
@@ -131,7 +155,8 @@ class Consumer {
     shared_.v_pipe.await(step_);
     start_dots<kElement>(ds, shared_.dout[held], warpgroup_row(), v);
     finish_weights_and_ds(weights, ds, logits_, block, lse_delta_,
-                          logits_.survivors<kKeys>(block.column));
+                          logits_.survivors<kKeys>(block.column), Ignore{},
+                          [&](Fragment<kKeys>& product) { adder_.complete(product); });
     shared_.v_pipe.release(step_);
     release_tile(tile, last);
     shared_.blocks.release(step_);
@@ -145,18 +170,23 @@ class Consumer {
   Shared& shared_;
   const QueryGradientParams& params_;
   int warp_;
+  decltype(Shared::partial_sums)::Adder adder_;
   u32 step_ = 0;
   kernels::Logits<kVariant, Side::kQuery> logits_;
   RowLseDelta lse_delta_;
-  Fragment<padded(kVariant.head_dim)> dq_;
+  Fragment<padded(HeadColumns::kWidth)> dq_;
 };
 
-extern "C" __global__ void __launch_bounds__(kConfig.warps().threads(), 1)
-    foveate_query_gradient(const __grid_constant__ QueryGradientParams params) {
+extern "C" __global__ void FOVEATE_CLUSTER __launch_bounds__(kConfig.warps().threads(), 1)
+    foveate_query_gradient(const __grid_constant__ kernels::Launched<QueryGradientParams> params) {
   Shared& shared = ptx::dynamic_shared<Shared>();
+  shared.partial_sums.meet();
   run_roles<kConfig.warps()>(
       shared,
-      [&] { Shared::KeyBlocks::serve(shared.work, params.common, params.common.schedule.table); },
+      [&] {
+        Shared::KeyBlocks::serve(shared.work, params.common, params.common.schedule.table, Ignore{},
+                                 turns_of_cta<kConfig.halved>());
+      },
       [&](int warp) {
         if (warp == kLoaderWarp) load(shared, params);
       },

@@ -1,21 +1,24 @@
 // Loads for the backward kernels that hold a tile of Q and dO and stream K and V past it.
 #pragma once
 
+#include "kernels/hopper/backward/halves.cuh"
 #include "kernels/hopper/blocks.cuh"
 
 namespace foveate::hopper {
 
 // Without kGradient there is no dO and no V.
-template <Variant kVariant, Shape kShape, bool kGradient>
+template <Variant kVariant, Shape kShape, bool kGradient, bool kHalved = false>
 struct QueryHolder {
   static constexpr int kRows = kShape.warpgroups * kWarpgroupRows;
   static constexpr int kKeys = kShape.columns;
+  using HeadColumns = OwnColumns<kVariant.head_dim, kHalved>;
+  using ValueColumns = OwnColumns<kVariant.value_dim, kHalved>;
 
-  BuffersAfter<Control, Tile<kRows, kVariant.head_dim>, kShape.tile_stages> q;
-  BuffersAfter<decltype(q), Tile<kRows, kVariant.value_dim>, kGradient ? kShape.tile_stages : 0>
+  BuffersAfter<Control, Tile<kRows, HeadColumns::kWidth>, kShape.tile_stages> q;
+  BuffersAfter<decltype(q), Tile<kRows, ValueColumns::kWidth>, kGradient ? kShape.tile_stages : 0>
       dout;
-  BuffersAfter<decltype(dout), Tile<kKeys, kVariant.head_dim>, kShape.head_stages> k;
-  BuffersAfter<decltype(k), Tile<kKeys, kVariant.value_dim>, kShape.value_stages> v;
+  BuffersAfter<decltype(dout), Tile<kKeys, HeadColumns::kWidth>, kShape.head_stages> k;
+  BuffersAfter<decltype(k), Tile<kKeys, ValueColumns::kWidth>, kShape.value_stages> v;
   using KeyBlocks = Blocks<decltype(v), kVariant, Side::kQuery, kRows, kKeys>;
   Pipeline<kShape.tile_stages> q_pipe;
   Pipeline<kShape.tile_stages> dout_pipe;
@@ -42,16 +45,21 @@ struct QueryHolder {
     typename KeyBlocks::Iterator iterator(item);
     FOVEATE_NO_UNROLL
     for (int left = cursor.blocks(); left > 0; --left, ++step) {
-      work.report_blocks_left(left, cursor.blocks());
+      work.report_blocks_left(left, cursor.blocks(), KeyBlocks::notice(item));
       const schedule::Block block = KeyBlocks::next(iterator, params, item);
       const Window keys = streamed_window(item, Side::kKey, kv_head, block.column);
       const bool first = left == cursor.blocks();
-      load_next(k_pipe, k, step, inputs.k, keys);
-      if (first) load_next(q_pipe, q, held, inputs.q, held_window(item, Side::kQuery));
+      load_next(k_pipe, k, step, inputs.k, keys, HeadColumns::first());
+      if (first) {
+        load_next(q_pipe, q, held, inputs.q, held_window(item, Side::kQuery), HeadColumns::first());
+      }
       blocks.load(step, params, item, item.head, block);
       if constexpr (kGradient) {
-        load_next(v_pipe, v, step, inputs.v, keys);
-        if (first) load_next(dout_pipe, dout, held, dout_map, held_window(item, Side::kQuery));
+        load_next(v_pipe, v, step, inputs.v, keys, ValueColumns::first());
+        if (first) {
+          load_next(dout_pipe, dout, held, dout_map, held_window(item, Side::kQuery),
+                    ValueColumns::first());
+        }
       }
     }
   }

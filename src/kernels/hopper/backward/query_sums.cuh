@@ -46,7 +46,8 @@ class DsPool {
  public:
   static constexpr u32 kEnd = Staging::kEnd;
   // A tile's dK and dV leave as the pieces do, if both fit. One after the other, they gain nothing.
-  static constexpr bool kCarriesResults = kConfig.fused && sizeof(Results) <= 4 * sizeof(Slab);
+  static constexpr bool kCarriesResults =
+      kConfig.fused && !kConfig.split && sizeof(Results) <= 4 * sizeof(Slab);
 
   FOVEATE_DEVICE void init() {
     if (!kConfig.fused) return;

@@ -11,9 +11,10 @@ using kernels::RowLseDelta;
 
 template <int kDim>
 FOVEATE_DEVICE Both<kernels::RowShare<kDim>> shares_of(const Strided<const u16>& tensor,
-                                                       const Both<Row>& rows) {
+                                                       const Both<Row>& rows,
+                                                       int first_column = 0) {
   return kernels::both([&](int half) {
-    return kernels::RowShare<kDim>(tensor.at(rows[half].position), rows[half].used);
+    return kernels::RowShare<kDim>(tensor.at(rows[half].position) + first_column, rows[half].used);
   });
 }
 
@@ -22,9 +23,10 @@ template <int kDim>
 struct ResidualShare {
   kernels::Residuals part[ceil_div(kDim, 32)] = {};
 
-  FOVEATE_DEVICE ResidualShare(const Strided<const char>& tensor, const Row& row) {
+  FOVEATE_DEVICE ResidualShare(const Strided<const char>& tensor, const Row& row,
+                               int first_column) {
     if (tensor.data == nullptr || !row.used) return;
-    const char* first = tensor.at(row.position);
+    const char* first = tensor.at(row.position) + first_column;
     FOVEATE_UNROLL
     for (int p = 0; p < ceil_div(kDim, 32); ++p) {
       part[p] = kernels::load_residuals<kDim>(first, 32 * p + 4 * kernels::thread_column());
@@ -34,9 +36,9 @@ struct ResidualShare {
 
 template <int kDim>
 FOVEATE_DEVICE Both<ResidualShare<kDim>> residuals_of(const RowOperands& operands,
-                                                      const Both<Row>& rows) {
+                                                      const Both<Row>& rows, int first_column = 0) {
   return kernels::both(
-      [&](int half) { return ResidualShare<kDim>(operands.residuals, rows[half]); });
+      [&](int half) { return ResidualShare<kDim>(operands.residuals, rows[half], first_column); });
 }
 
 // Also leaves them in the workspace. `find_dots()` gives each row of dO times that of O.

@@ -164,7 +164,7 @@ class Consumer {
 
   FOVEATE_DEVICE void store_one(const schedule::WorkItem& tile, int query, int key, float x) const {
     if (query >= params_.shape.queries || key >= params_.shape.keys) return;
-    if constexpr (kWideResult) {
+    if (kWideResult || (kConfig.gradient && params_.in_parts)) {
       *params_.result.at<float>(tile.sequence.index, tile.head, query, key) = x;
     } else {
       *params_.result.at<u16>(tile.sequence.index, tile.head, query, key) =

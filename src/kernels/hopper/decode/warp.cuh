@@ -13,7 +13,9 @@ constexpr Variant kVariant = kConfig.variant;
 // The output is summed transposed, as V^T P^T, so that 8 queries fill a product. A thread's rows of
 // the scores are then as the right operand needs them.
 class DecodeWarp {
-  static constexpr int kKeys = kConfig.warp_keys();
+  static constexpr int kTeam = kConfig.team;
+  static constexpr int kOwnKeys = kConfig.warp_keys();  // that the warp fetches
+  static constexpr int kKeys = kTeam * kOwnKeys;
   static constexpr int kHalves = kConfig.halves;
   static constexpr int kKeyBytes = kConfig.row_bytes(kVariant.head_dim);
   static constexpr int kValueBytes = kConfig.row_bytes(kVariant.value_dim);
@@ -21,11 +23,14 @@ class DecodeWarp {
   // NVRTC 12.1 needs the cast.
   static constexpr Element kWeight = kVariant.fp8 ? Element::kFloat16 : Element(kVariant.element);
 
+  static constexpr Element kKey =
+      kConfig.fp8_queries ? Element::kFloat16 : Element(kVariant.element);
+
   struct Tiles {
     Tile<kKeys, kKeyBytes / 2> k;
     Tile<kKeys, kValueBytes / 2> v;
   };
-  static_assert(kControlBytes + kConfig.kWarps * sizeof(Tiles) == kConfig.shared_bytes());
+  static_assert(kControlBytes + kConfig.kWarps / kTeam * sizeof(Tiles) == kConfig.shared_bytes());
 
  public:
   // Starts the first loads.
@@ -35,11 +40,11 @@ class DecodeWarp {
         tiling_(tiling),
         item_(item),
         warp_(ptx::warp()),
-        keys_{ptx::uniform(item.columns.begin) + warp_ * kKeys, ptx::uniform(item.columns.end)},
-        tiles_(reinterpret_cast<Tiles*>(&ptx::dynamic_shared<char>() + kControlBytes)[warp_]),
+        keys_{ptx::uniform(item.columns.begin) + team() * kKeys, ptx::uniform(item.columns.end)},
+        tiles_(reinterpret_cast<Tiles*>(&ptx::dynamic_shared<char>() + kControlBytes)[team()]),
         rows_(params.inputs.pages, tiling.band, item),
         logits_(params.scores) {
-    rows_.look_up(keys_.begin);
+    rows_.look_up(keys_.begin + member() * kOwnKeys);
     fetch<kKeyBytes>(tiles_.k, params.inputs.k, keys_.begin);
     fetch<kValueBytes>(tiles_.v, params.inputs.v, keys_.begin);
   }
@@ -51,7 +56,7 @@ class DecodeWarp {
     logits_.enter(item_.sequence, {{mine[0].position.head, mine[1].position.head}});
     softmax_.begin();
     schedule::BandBlocks<kConfig.columns()>::each_rising(keys_, [&](int key, int next) {
-      rows_.look_up(next);
+      rows_.look_up(next + member() * kOwnKeys);
       Fragment<kKeys> scores = dots();
       fetch<kKeyBytes>(tiles_.k, params_.inputs.k, next);
       logits_.apply(scores, schedule::Block{key, 0});
@@ -62,7 +67,7 @@ class DecodeWarp {
     });
   }
 
-  // As the warp's own split result.
+  // As its rows of the team's split result.
   FOVEATE_DEVICE void store(const kernels::SplitResults& to) {
     const Row first = queries()[0];
     const rules::BroadcastView& scales = params_.value_scale;
@@ -70,7 +75,8 @@ class DecodeWarp {
     const float scale = scaled ? *scales.at<float>(item_.sequence.index, first.position.head) : 1;
     rescale([&](int half) {
       const auto [state, correction] = softmax_.total<kWeight>(half, logits_.units());
-      if (kernels::thread_column() == 0) to.state(warp_, kernels::thread_row(half)) = state;
+      if (kernels::thread_column() == 0)
+        to.state(team(), first_row() + kernels::thread_row(half)) = state;
       return state.sum == 0 ? 0 : correction * scale;
     });
     // An FP8 matrix brings neighbouring columns to one thread.
@@ -78,8 +84,8 @@ class DecodeWarp {
     FOVEATE_UNROLL
     for (int half = 0; half < kHalves; ++half) {
       out_[half].each([&](float& x, Cell cell) {
-        to.row_of(warp_,
-                  8 * half + kernels::thread_column() +
+        to.row_of(team(),
+                  first_row() + 8 * half + kernels::thread_column() +
                       cell.index %
                           2)[cell.index / 4 * 16 + dim + cell.half() * (kVariant.fp8 ? 1 : 8)] = x;
       });
@@ -87,39 +93,52 @@ class DecodeWarp {
   }
 
  private:
+  FOVEATE_DEVICE int team() const { return warp_ / kTeam; }
+  FOVEATE_DEVICE int member() const { return warp_ % kTeam; }
+  FOVEATE_DEVICE int first_row() const { return member() * kConfig.warp_rows(); }
+
+  FOVEATE_DEVICE void sync_team() const {
+    if constexpr (kTeam > 1) {
+      ptx::named_sync(1 + team(), 32 * kTeam);
+    } else {
+      __syncwarp();
+    }
+  }
+
   FOVEATE_DEVICE Both<Row> queries() const {
-    const Both<Row> rows = kernels::thread_rows(item_, Side::kQuery, 0, tiling_.pack);
+    const Both<Row> rows = kernels::thread_rows(item_, Side::kQuery, first_row(), tiling_.pack);
     return {{rows[0], rows[kHalves - 1]}};
   }
 
   // K and V are fetched in turn, so the one that is wanted is always the last but one.
   template <int kBytes, class Target>
   FOVEATE_DEVICE void fetch(const Target& tile, Strided<const char> tensor, int key) const {
-    __syncwarp();
+    sync_team();
     if (key < keys_.end) {
       tensor.data = tensor.at({0, item_.head, 0});
-      u64 rows[kKeys / 32];
+      u64 rows[kOwnKeys / 32];
       rows_.addresses(tensor, rows);
-      copy_rows<kBytes, 4>(tile, rows);
+      copy_rows<kBytes, 4, true>(tile, rows, member() * kOwnKeys);
     }
     ptx::commit_copies();
   }
 
-  FOVEATE_DEVICE static void await_tile() {
+  FOVEATE_DEVICE void await_tile() const {
     ptx::wait_for_copies<1>();
-    __syncwarp();
+    sync_team();
   }
 
   // A thread finds four neighbouring columns of FP8 keys in a word, and Q must match.
   FOVEATE_DEVICE void load_queries(const Both<Row>& mine) {
     FOVEATE_UNROLL
     for (int half = 0; half < kHalves; ++half) {
-      const u32* row = reinterpret_cast<const u32*>(params_.inputs.q.at(mine[half].position)) +
+      using Two = Either<kConfig.fp8_queries, u16, u32>;
+      const Two* row = reinterpret_cast<const Two*>(params_.inputs.q.at(mine[half].position)) +
                        ptx::lane() % 4 * (kVariant.fp8 ? 2 : 1);
       FOVEATE_UNROLL
       for (int i = 0; i < kVariant.head_dim / 8; ++i) {
-        q_[i / 2].word[i % 2 * 2 + half] =
-            mine[half].used ? row[i / 2 * 8 + i % 2 * (kVariant.fp8 ? 1 : 4)] : 0;
+        const Two two = mine[half].used ? row[i / 2 * 8 + i % 2 * (kVariant.fp8 ? 1 : 4)] : 0;
+        q_[i / 2].word[i % 2 * 2 + half] = kConfig.fp8_queries ? ptx::widen_e4m3<kKey>(two) : two;
       }
     }
   }
@@ -142,10 +161,9 @@ class DecodeWarp {
       for (int j = 0; j < lesser(kStepsAtOnce, kVariant.head_dim / 16 - load * kStepsAtOnce); ++j) {
         const auto word = [&](int which) {
           if constexpr (!kVariant.fp8) return b.word[(2 * j + which) % 4];
-          return ptx::widen_e4m3<kVariant.element>(static_cast<u16>(b.word[j] >> (16 * which)));
+          return ptx::widen_e4m3<kKey>(static_cast<u16>(b.word[j] >> (16 * which)));
         };
-        ptx::mma<kVariant.element>(&sums.value[4 * octet], q_[load * kStepsAtOnce + j], word(0),
-                                   word(1));
+        ptx::mma<kKey>(&sums.value[4 * octet], q_[load * kStepsAtOnce + j], word(0), word(1));
       }
     }
     return sums;
@@ -203,9 +221,9 @@ class DecodeWarp {
   const schedule::Tiling& tiling_;
   const schedule::WorkItem& item_;
   int warp_;
-  Range keys_;  // from this warp's first
+  Range keys_;  // from the team's first
   Tiles& tiles_;
-  BlockRows<kKeys> rows_;
+  BlockRows<kOwnKeys> rows_;
   kernels::Logits<kVariant, Side::kQuery> logits_;
   kernels::Softmax softmax_;
   ptx::Words q_[kVariant.head_dim / 16] = {};

@@ -28,6 +28,7 @@ class Consumer : Steps<kernels::Softmax> {
  private:
   struct KnownBlock : KeyBlocks::Block {
     bool cut;
+    Both<u32> shown;
   };
 
   // Up to its last block's weights. Each block's softmax runs under the product of the block before
@@ -68,10 +69,12 @@ class Consumer : Steps<kernels::Softmax> {
     const auto block = shared_.blocks.await(step, blocks_.upcoming(), warp_row());
     blocks_.next();
     const auto survivors = logits_.survivors<kKeys>(block.column);
+    const Both<u32> shown = logits_.shown<kKeys>(block);
     wait_for_products<kStillRunning>(scores);
     release_keys(work, step);
-    logits_.apply(scores,
-                  KnownBlock{block, kVariant.skips() ? logits_.cuts<kKeys>(block.column) : cut_});
+    logits_.apply(
+        scores,
+        KnownBlock{block, kVariant.skips() ? logits_.cuts<kKeys>(block.column) : cut_, shown});
     shared_.blocks.release(step);
     softmax_.absorb(scores, units(), [&] {
       // Within a basic block ptxas moves the wait for the running product ahead of all the work

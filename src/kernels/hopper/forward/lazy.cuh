@@ -8,7 +8,7 @@
 
 namespace foveate::hopper {
 
-class Consumer : Steps<kernels::LazySoftmax<!kVariant.fp8>> {
+class Consumer : Steps<kernels::LazySoftmax<!kVariant.fp8, kVariant.max_scores>> {
  public:
   using Steps::Steps;
 
@@ -51,13 +51,34 @@ class Consumer : Steps<kernels::LazySoftmax<!kVariant.fp8>> {
   // Why the loop of ordinary blocks has stopped.
   enum class Stop : int { kEnd, kUnusual, kOutgrown };
 
+  struct KnownBlock : KeyBlocks::Block {
+    Both<u32> shown;
+  };
+
+  // Comes while the block's product runs. A listed block has nothing staged but its place.
+  FOVEATE_DEVICE KeyBlocks::Block take_block(u32 step) {
+    const KeyBlocks::Block block = shared_.blocks.await(step, blocks_.upcoming(), 0);
+    shared_.blocks.release(step);
+    if constexpr (kVariant.skips()) listed_ = {block, logits_.shown<kKeys>(block)};
+    return block;
+  }
+
+  FOVEATE_DEVICE auto last_block() const {
+    if constexpr (kVariant.skips()) {
+      return listed_;
+    } else {
+      return KeyBlocks::Block{blocks_.upcoming() + kKeys, false, 0, 0};
+    }
+  }
+
   FOVEATE_DEVICE const rules::Reach& reach(const Work& work) const {
     return shared_.reaches[WorkQueue::stage(work.count())][warp_ / 4];
   }
 
   // Returns whether the warpgroup sees any of the blocks that are left.
   FOVEATE_DEVICE bool plan_run(Range seen) {
-    const int unseen = greater(seen.begin - blocks_.first, 0) / kKeys;
+    // Listed blocks may lie further on than their count says.
+    const int unseen = kVariant.skips() ? 0 : greater(seen.begin - blocks_.first, 0) / kKeys;
     after_run_ = greater(blocks_after_run(), unseen);
     return blocks_.left > unseen;
   }
@@ -77,6 +98,7 @@ class Consumer : Steps<kernels::LazySoftmax<!kVariant.fp8>> {
     ping_pong_.take();
     ping_pong_.pass();
     shared_.keys.pipe.skip(step_);
+    shared_.blocks.skip(step_);
     blocks_.next();
     if (blocks_.left == 0) shared_.q_pipe.release(q_use(work));
     shared_.values.pipe.skip(step_++);
@@ -84,15 +106,14 @@ class Consumer : Steps<kernels::LazySoftmax<!kVariant.fp8>> {
 
   // From the running product of a run's first block to the weights of its last.
   FOVEATE_DEVICE void add_blocks(Scores& scores, const Work& work) {
+    take_block(step_);
     blocks_.next();
     wait_for_products<0>(scores);
     release_keys(work, step_);
     started_ = false;
     FOVEATE_NO_UNROLL
     for (Stop stop = Stop::kUnusual; stop != Stop::kEnd; stop = add_ordinary_blocks(scores, work)) {
-      if (stop == Stop::kUnusual) {
-        logits_.apply(scores, KeyBlocks::Block{blocks_.upcoming() + kKeys, false, 0, 0});
-      }
+      if (stop == Stop::kUnusual) logits_.apply(scores, last_block());
       softmax_.find_weights(scores, units(), stop == Stop::kOutgrown, weights_, [&] {
         if (started_) rescale();
       });
@@ -118,8 +139,9 @@ class Consumer : Steps<kernels::LazySoftmax<!kVariant.fp8>> {
       start_scores(scores, work, step_ + 1);
       ping_pong_.pass();
       started_ = true;
-      const int key = blocks_.upcoming();
-      usual &= whole_.covers({key, key + kKeys});
+      const KeyBlocks::Block block = take_block(step_ + 1);
+      const int key = block.column;
+      usual &= !block.masked && whole_.covers({key, key + kKeys});
       blocks_.next();
       wait_for_products<1>(out_, weights_);
       shared_.values.pipe.release(step_++);
@@ -136,9 +158,10 @@ class Consumer : Steps<kernels::LazySoftmax<!kVariant.fp8>> {
     return !usual ? Stop::kUnusual : fits ? Stop::kEnd : Stop::kOutgrown;
   }
 
-  bool started_;   // whether out_ holds anything of this run
-  Range whole_;    // the keys that all of the warpgroup's rows see
-  int after_run_;  // the blocks that follow this run
+  bool started_;       // whether out_ holds anything of this run
+  Range whole_;        // the keys that all of the warpgroup's rows see
+  int after_run_;      // the blocks that follow this run
+  KnownBlock listed_;  // the last one taken
 };
 
 }  // namespace foveate::hopper

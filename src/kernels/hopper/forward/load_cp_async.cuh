@@ -1,4 +1,5 @@
-// The forward kernel's loads by cp.async: row by row from any address, with a warp for each tensor.
+// The forward kernel's loads of K and V by cp.async: row by row from any address, with a warp for
+// each tensor.
 #pragma once
 
 #include "kernels/hopper/cp_async.cuh"
@@ -37,33 +38,14 @@ FOVEATE_DEVICE void load_blocks(Shared& shared, const ForwardParams& params,
       looked_up.look_up(ahead.column);
       if (left == work.blocks()) continue;
       if (kLeads) shared.work.report_blocks_left(left + 1, work.blocks());
-      if constexpr (kVariant.fp8) {
+      if constexpr (StreamType::kNarrowStages > 0) {
         load_next<kDim>(stream.narrow_pipe, stream.narrow, step, rows);
       } else {
-        load_next<2 * kDim>(stream.pipe, stream.wide, step, rows);
+        load_next<kVariant.fp8 ? kDim : 2 * kDim>(stream.pipe, stream.wide, step, rows);
       }
       if (kLeads && left + 1 == work.blocks()) tma::load_queries(shared, params, work);
       if (kLeads) shared.blocks.load(step, params.common, item, item.head, block);
       ++step;
-    }
-  }
-}
-
-template <class Memory>
-FOVEATE_DEVICE void load_queries(Memory& shared, const ForwardParams& params) {
-  constexpr int kRows = kConfig.rows() / kQueryParts;
-  for (auto work = shared.work.first(); work; work = work.next()) {
-    FOVEATE_NO_UNROLL
-    for (int part = 0; part < kQueryParts; ++part) {
-      u64 rows[kRows / 32];
-      FOVEATE_UNROLL
-      for (int i = 0; i < kRows / 32; ++i) {
-        const Row row(work.item(), Side::kQuery, part * kRows + 32 * i + ptx::lane(),
-                      pack_of(params));
-        rows[i] = row.used ? reinterpret_cast<u64>(params.cp_async.q.at(row.position)) : 0;
-      }
-      load_next<2 * kVariant.head_dim>(shared.q_pipe, shared.q, work.count() * kQueryParts + part,
-                                       rows);
     }
   }
 }

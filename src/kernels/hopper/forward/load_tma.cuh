@@ -53,7 +53,7 @@ FOVEATE_DEVICE void load_keys_and_values(Shared& shared, const ForwardParams& pa
     FOVEATE_NO_UNROLL
     for (int left = work.blocks(); left > 0; --left, ++step) {
       const bool first = left == work.blocks();
-      shared.work.report_blocks_left(left, work.blocks());
+      shared.work.report_blocks_left(left, work.blocks(), KeyBlocks::notice(item));
       if (first && kShape.tile_stages > 1) load_queries(shared, params, work);
       const schedule::Block block = KeyBlocks::next(blocks, params.common, item);
       load_next(shared.keys.pipe, shared.keys.wide, step, inputs.k, keys(block.column));

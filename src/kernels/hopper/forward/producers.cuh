@@ -2,8 +2,8 @@
 #pragma once
 
 #include "kernels/common/split_table.cuh"
-#include "kernels/hopper/forward/load_cp_async.cuh"
-#include "kernels/hopper/forward/widen.cuh"
+#include "kernels/hopper/forward/load_pages.cuh"
+#include "kernels/hopper/forward/load_queries.cuh"
 
 namespace foveate::hopper {
 
@@ -21,17 +21,22 @@ FOVEATE_DEVICE void find_reaches(rules::Reach* reaches, const ForwardParams& par
 FOVEATE_DEVICE void serve(Shared& shared, const ForwardParams& params) {
   constexpr schedule::TileShape kTile = kConfig.tile();
   const schedule::Schedule& schedule = params.common.schedule;
-  schedule::Table* table = kConfig.split_kv ? kernels::table_of_parts<kTile>(
-                                                  schedule, params.split_results, shared.table[0])
-                                            : schedule.table;
+  const bool in_step = kConfig.split_kv && params.step.given();
+  schedule::Table* table = in_step            ? params.step.table
+                           : kConfig.split_kv ? kernels::table_of_parts<kTile>(
+                                                    schedule, params.split_results, shared.table[0])
+                                              : schedule.table;
   u32 count = 0;
-  KeyBlocks::serve<kTile>(shared.work, params.common, table, [&](const schedule::WorkItem& item) {
-    if (kConfig.split_kv && item.splits > 1 && ptx::lane() == 0) {
-      params.split_results.items[item.split_result] = item;
-    }
-    if constexpr (kConfig.lazy)
-      find_reaches(shared.reaches[WorkQueue::stage(count++)], params, item);
-  });
+  KeyBlocks::serve<kTile>(
+      shared.work, params.common, table,
+      [&](const schedule::WorkItem& item) {
+        if (kConfig.split_kv && item.is_part() && ptx::lane() == 0) {
+          params.split_results.items[item.split_result] = item;
+        }
+        if constexpr (kConfig.lazy)
+          find_reaches(shared.reaches[WorkQueue::stage(count++)], params, item);
+      },
+      in_step ? params.step.turns_of(blockIdx.x) : schedule::Turns{blockIdx.x, gridDim.x});
 }
 
 FOVEATE_DEVICE void store_results(Shared& shared, const ForwardParams& params) {
@@ -50,13 +55,15 @@ FOVEATE_DEVICE void store_results(Shared& shared, const ForwardParams& params) {
 template <class Memory>
 FOVEATE_DEVICE void widen(Memory& shared) {
   // As registers allow.
-  constexpr int kBatch = kConfig.fp8_products ? (kConfig.warps().producer_registers() < 56 ? 2 : 4)
-                                              : (kShape.warpgroups == 1 ? 16 : 1);
+  constexpr int kBatch = kConfig.kv == Load::kTma
+                             ? (kConfig.warps().producer_registers() < 56 ? 2 : 4)
+                         : kShape.warpgroups == 1 ? 16
+                                                  : 4;
   u32 step = 0;
   for (auto work = shared.work.first(); work; work = work.next()) {
     FOVEATE_NO_UNROLL
     for (int left = work.blocks(); left > 0; --left, ++step) {
-      if constexpr (!kConfig.fp8_products) widen_next<kWeight, kBatch>(shared.keys, step);
+      if constexpr (!kConfig.fp8_products) widen_next<kElement, kBatch>(shared.keys, step);
       if constexpr (kOwnValues) widen_next<kWeight, kBatch>(shared.values, step);
     }
   }
@@ -70,6 +77,11 @@ FOVEATE_DEVICE void produce(Memory& shared, const ForwardParams& params, int war
   constexpr int kStoringWarp = kConfig.kv == Load::kTma ? kValueWarp : kQueryWarp;
   if constexpr (kConfig.kv == Load::kTma) {
     if (warp == kLoaderWarp) return tma::load_keys_and_values(shared, params);
+  } else if constexpr (kConfig.kv == Load::kPagedTma) {
+    if (warp == kLoaderWarp)
+      return paged::load_blocks<true>(shared, params, params.tma.k, shared.keys);
+    if (warp == kValueWarp)
+      return paged::load_blocks<false>(shared, params, params.tma.v, shared.values);
   } else if (warp == kLoaderWarp) {
     return cp_async::load_blocks<kVariant.head_dim, true>(shared, params, params.cp_async.k,
                                                           shared.keys);
@@ -81,7 +93,7 @@ FOVEATE_DEVICE void produce(Memory& shared, const ForwardParams& params, int war
     if (warp == kQueryWarp) return cp_async::load_queries(shared, params);
   }
   if constexpr (kVariant.fp8) {
-    if (kConfig.fp8_products || warp >= 4) widen(shared);
+    if (kConfig.kv == Load::kTma || warp >= 4) widen(shared);
   } else if constexpr (kConfig.stage_output) {
     if (warp == kStoringWarp) store_results(shared, params);
   }

@@ -15,11 +15,11 @@ constexpr int kKeys = kShape.columns;
 constexpr bool kOwnValues = !kConfig.values_in_keys;
 constexpr int kQueryParts = kConfig.q_parts();
 constexpr int kSiblings = kConfig.tile().siblings;
-constexpr int kWideningWarps = kConfig.fp8_products ? 2 : 4;
+constexpr int kWideningWarps = kConfig.warps().producer_warpgroups == 1 ? 2 : 4;
 // FP8 products keep only 14 bits as they add, and truncate. That will do for a score, but a row's
 // sum of values would lose 1% in 800 keys. So V is widened, to fp16, which takes one instruction.
 // NVRTC 12.1 needs the cast.
-constexpr Element kWeight = kConfig.fp8_products ? Element::kFloat16 : Element(kElement);
+constexpr Element kWeight = kVariant.fp8 && kOwnValues ? Element::kFloat16 : Element(kElement);
 
 // The buffers that blocks of K, or of V, pass through. FP8 blocks land in the narrow ones first,
 // unless the products take them as they are.

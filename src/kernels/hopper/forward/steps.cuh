@@ -47,7 +47,7 @@ class Steps {
   FOVEATE_DEVICE kernels::Units units() const { return logits_.units(); }
 
   FOVEATE_DEVICE static bool is_part(const schedule::WorkItem& item) {
-    return kConfig.split_kv && item.splits > 1;
+    return kConfig.split_kv && ptx::uniform(item.is_part() ? 1 : 0) != 0;
   }
 
   FOVEATE_DEVICE void begin_blocks(const Work& work) {
@@ -85,7 +85,7 @@ class Steps {
 
   // wgmma sees what cp.async has written only after a fence.
   FOVEATE_DEVICE static void see_copied_rows() {
-    if constexpr (kConfig.copies_rows()) ptx::fence_async_reads();
+    if constexpr (kConfig.kv == Load::kCpAsync) ptx::fence_async_reads();
   }
 
   FOVEATE_DEVICE void await_keys(u32 step) {
@@ -151,6 +151,12 @@ class Steps {
                       : kernels::end_rows(params_.results, mine, states, units(), writer);
     return kernels::both([&](int half) {
       const Row& row = mine[half];
+      if constexpr (kVariant.max_scores) {
+        const rules::SoftmaxState exact{softmax_.peak(half, units()), states[half].sum};
+        if (writer && !(kConfig.split_kv && item.is_part())) {
+          kernels::write_max_score(params_.results, row, exact, units());
+        }
+      }
       kernels::Finish finish = ends[half];
       finish.factor *= totals[half].correction * logits_.survivor_scale();
       if (kVariant.fp8 && row.used && params_.value_scale.given()) {
@@ -166,8 +172,8 @@ class Steps {
     return kernels::both([&](int half) {
       const Row mine = row(item, kernels::thread_row(half));
       if (writer && mine.owned) {
-        params_.split_results.state(item.split_result, warp_row() + kernels::thread_row(half)) =
-            states[half];
+        params_.split_results.state(item.split_result, warp_row() + kernels::thread_row(half)) = {
+            states[half].top * (kVariant.folds_late() ? units().natural : 1), states[half].sum};
       }
       return kernels::Finish(mine, 1, states[half].sum != 0);
     });

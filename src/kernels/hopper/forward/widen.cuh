@@ -5,6 +5,18 @@
 
 namespace foveate::hopper {
 
+// The first or the second eight of sixteen numbers.
+template <Element kWide>
+FOVEATE_DEVICE ptx::Words widened(const ptx::Words& narrow, int half) {
+  ptx::Words wide;
+  FOVEATE_UNROLL
+  for (int j = 0; j < 4; ++j) {
+    wide.word[j] =
+        ptx::widen_e4m3<kWide>(static_cast<u16>(narrow.word[half * 2 + j / 2] >> (j % 2 * 16)));
+  }
+  return wide;
+}
+
 // For the widening warps, whose threads each have kBatch loads in flight: converts the stream's
 // next block. Neighbouring lanes take neighbouring rows, which the swizzle puts in different banks.
 template <Element kWide, int kBatch, class StreamType>
@@ -13,7 +25,7 @@ FOVEATE_DEVICE void widen_next(StreamType& stream, u32 use) {
   constexpr u32 kNarrowBytes = sizeof(stream.narrow[0]);
   constexpr u32 kWideBytes = sizeof(stream.wide[0]);
   constexpr int kSteps = kWideBytes / 32 / kThreads;
-  constexpr int kAtOnce = lesser(kBatch, kSteps);
+  constexpr int kAtOnce = kSteps <= kBatch ? kSteps : kSteps % kBatch == 0 ? kBatch : 1;
   const auto& from = stream.narrow[0];
   auto& to = stream.wide[0];
   // The swizzle is an exclusive or, so one register a side serves for every iteration.
@@ -38,19 +50,13 @@ FOVEATE_DEVICE void widen_next(StreamType& stream, u32 use) {
     }
     FOVEATE_UNROLL
     for (int i = 0; i < 2 * kAtOnce; ++i) {
-      ptx::Words wide;
-      FOVEATE_UNROLL
-      for (int j = 0; j < 4; ++j) {
-        wide.word[j] = ptx::widen_e4m3<kWide>(
-            static_cast<u16>(narrow[i / 2].word[i % 2 * 2 + j / 2] >> (j % 2 * 16)));
-      }
       const int step = first + i / 2;
       const u32 offset = at(target, step, step * kThreads / kKeys * 2 + i % 2);
-      *reinterpret_cast<ptx::Words*>(&to.bytes[0] + offset) = wide;
+      *reinterpret_cast<ptx::Words*>(&to.bytes[0] + offset) = widened<kWide>(narrow[i / 2], i % 2);
     }
   }
   // Beside cp.async, the consumers fence all writes.
-  if constexpr (!kConfig.copies_rows()) ptx::fence_async_reads();
+  if constexpr (kConfig.kv != Load::kCpAsync) ptx::fence_async_reads();
   __syncwarp();
   if (ptx::lane() == 0) full.arrive();
   stream.narrow_pipe.release(use);

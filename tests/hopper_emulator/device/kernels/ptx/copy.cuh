@@ -32,4 +32,6 @@ void copy_async(u32 to, const void* from, int read) {
   emulator::copy_async(to, from, kBytes, read);
 }
 
+inline void copy_async_once(u32 to, const void* from, int read) { copy_async<16>(to, from, read); }
+
 }  // namespace foveate::ptx

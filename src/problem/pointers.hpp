@@ -18,6 +18,18 @@ inline void require_alignment(const void* pointer, const char* name, unsigned al
        alignment, " bytes");
 }
 
+// Of memory that the caller gives, with its size in `name`_size.
+inline void check_room(const char* name, const void* address, std::size_t size,
+                       std::size_t needed) {
+  if (needed == 0) return;
+  if (size < needed) {
+    fail(FOVEATE_INVALID_ARGUMENT, name, "_size is ", size, ", but the plan needs ", needed,
+         " bytes");
+  }
+  require_pointer(address, name);
+  require_alignment(address, name, FOVEATE_WORKSPACE_ALIGNMENT);
+}
+
 // Of a tensor that has elements.
 inline void check_address(const char* name, const void* address, unsigned element_bytes) {
   if (address == nullptr) {

@@ -1,0 +1,102 @@
+"""Calls the library with a graph, on real tensors that are (batch, heads, length, dim)."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from foveate import _native
+from foveate._call import _launch, _layout
+from foveate._call._operands import LEARNED, Operands
+from foveate._call._options import Options
+
+# The output, the LSE and the largest scores.
+Results = tuple[Tensor, Tensor | None, Tensor | None]
+
+
+class Graph(NamedTuple):
+    """The fields of a foveate_flex."""
+
+    text: str
+    tensors: list[Tensor]
+    integers: list[int]
+    reals: list[float]
+    lists: list[Tensor]  # none, the counts and indices of partial blocks, or those of full ones too
+    block_size: Sequence[int]
+
+    def native(self, like: Tensor, gradients: Sequence[Tensor | None] = ()) -> _native.Flex:
+        text = self.text
+        for slot, gradient in enumerate(gradients):
+            if gradient is not None:
+                text += f";learn.{slot}"
+        arguments = ([*self.tensors], [*gradients], self.integers, self.reals, [*self.lists])
+        return _native.Flex(like, text, *arguments, *self.block_size)
+
+
+def allocate_like(tensor: Tensor, dim: int) -> Tensor:
+    return _launch.poisoned(_layout.empty_in_layout_of(tensor, dim, tensor.dtype))
+
+
+def allocate_lse(query: Tensor) -> Tensor:
+    return _launch.allocate(query, query.shape[:3], torch.float32)
+
+
+def allocate_kept(query: Tensor, value: Tensor) -> Operands:
+    return _launch.allocate_kept(query.transpose(1, 2), value)
+
+
+def forward(
+    inputs: Sequence[Tensor], graph: Graph, operands: Operands, options: Options, want_lse: bool
+) -> Results:
+    query, key, value = inputs
+    out = allocate_like(query, value.size(3))
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    operands = _with_graph(operands, graph, query)
+    results = _launch.forward((q, k, v), operands, options, want_lse, None, out.transpose(1, 2))
+    return out, results[1], results[3]
+
+
+def backward(
+    inputs: Sequence[Tensor],
+    results: Sequence[Tensor],
+    dout: Tensor,
+    dlse: Tensor | None,
+    graph: Graph,
+    operands: Operands,
+    options: Options,
+    learned: Sequence[int],
+) -> list[Tensor]:
+    """Returns the gradients of the inputs, then of the graph's tensors at the `learned` slots."""
+    out, lse = results
+    gradients = [allocate_like(x, x.size(3)) for x in inputs]
+    sums = [
+        _launch.allocate(x, x.shape, torch.float32) if slot in learned else None
+        for slot, x in enumerate(graph.tensors)
+    ]
+    _launch.backward(
+        [x.transpose(1, 2) for x in gradients],
+        [x.transpose(1, 2) for x in inputs],
+        (out.transpose(1, 2), lse),
+        dout.transpose(1, 2),
+        dlse,
+        _with_graph(operands, graph, inputs[0], sums),
+        options,
+        [False for _ in LEARNED],
+    )
+    pairs = zip(sums, graph.tensors, strict=True)
+    return gradients + [total.to(x.dtype) for total, x in pairs if total is not None]
+
+
+def classify(states: Tensor, graph: Graph, len_q: int, len_k: int) -> None:
+    place = _launch.place_of("the mask", states)
+    _native.classify_blocks(graph.native(states), len_q, len_k, states, *place)
+
+
+def _with_graph(
+    operands: Operands, graph: Graph, like: Tensor, gradients: Sequence[Tensor | None] = ()
+) -> Operands:
+    """A call without functions is plain attention."""
+    if not graph.text:
+        return operands
+    return {**operands, "flex": graph.native(like, gradients)}  # type: ignore[dict-item]

@@ -1,0 +1,102 @@
+"""Calls a score_mod and a mask_mod on symbols, afresh for each attention call.
+
+That takes microseconds, and unlike a cache of functions it never misses a value that has changed.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from foveate.flex import _symbols
+from foveate.flex._record import BOOL, FLOAT, INDICES, SCORE, Node, Record
+from foveate.flex._symbols import Symbol
+
+Function = Callable[..., Any]
+
+# Asked of a stand-in, these say the same as they would of its symbol.
+_QUESTIONS = ("__get__", "size", "dim", "numel", "is_floating_point")
+
+
+def record_score(record: Record, score_mod: Function, anchor: Tensor | None) -> None:
+    """`anchor` is for the compiler: any tensor that requires a gradient if the scores do."""
+    record.differentiable = torch.is_grad_enabled()
+    result = _result_of(record, "score_mod", score_mod, (SCORE, *INDICES), anchor)
+    record.results.append(f"logit({record.cast(result, FLOAT).number})")
+    record.differentiable = False
+
+
+def record_mask(record: Record, mask_mod: Function) -> None:
+    result = _result_of(record, "mask_mod", mask_mod, INDICES, None)
+    record.results.append(f"keep({record.cast(result, BOOL).number})")
+
+
+def _result_of(
+    record: Record, name: str, function: Function, inputs: Sequence[Node], anchor: Tensor | None
+) -> Node:
+    if not callable(function):
+        raise TypeError(f"{name} is {function!r}; expected a function")
+    symbols = [Symbol(record, node) for node in inputs]
+    if torch.compiler.is_dynamo_compiling():
+        result = _StandIns(record, anchor).call(function, symbols)
+    else:
+        result = function(*symbols)
+    return _symbols.single(record, result, f"the result of {name}")
+
+
+class _StandIns(TorchFunctionMode):
+    """Dynamo can't apply every operator to a symbol, so there each has a tensor in its place.
+
+    Nothing reads those tensors, and so the compiler drops them.
+    """
+
+    def __init__(self, record: Record, anchor: Tensor | None) -> None:
+        super().__init__()
+        self.record = record
+        self.anchor = anchor
+        self.pairs: list[tuple[Tensor, Symbol]] = []
+
+    def call(self, function: Function, symbols: Sequence[Symbol]) -> Any:
+        arguments = [self._tensor_for(symbol) for symbol in symbols]
+        with self:
+            result = function(*arguments)
+        return self._with_symbols(result)
+
+    def __torch_function__(
+        self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = func.__name__
+        symbolic = [self._with_symbols(x) for x in args]
+        named = {key: self._with_symbols(x) for key, x in kwargs.items()}
+        if name in _QUESTIONS or not _has_symbol([*symbolic, *named.values()]):
+            return func(*args, **kwargs)
+        if func is Tensor.where:  # The method has its condition second.
+            symbolic = [*symbolic[1:2], symbolic[0], *symbolic[2:]]
+        return self._tensor_for(_symbols.call(self.record, name, symbolic, named))
+
+    def _tensor_for(self, symbol: Symbol) -> Tensor:
+        tensor = torch.empty(symbol.shape, dtype=symbol.dtype, device=symbol.device)
+        # Dynamo would inline a custom autograd.Function whose inputs need no gradient.
+        if self.anchor is not None and symbol.dtype.is_floating_point:
+            tensor = tensor + self.anchor[..., :0].sum().to(symbol.dtype)
+        self.pairs.append((tensor, symbol))
+        return tensor
+
+    def _with_symbols(self, value: Any) -> Any:
+        if isinstance(value, (tuple, list)):
+            items = [self._with_symbols(item) for item in value]
+            return tuple(items) if isinstance(value, tuple) else items
+        if isinstance(value, Tensor):
+            for tensor, symbol in self.pairs:
+                if tensor is value:
+                    return symbol
+        return value
+
+
+def _has_symbol(value: Any) -> bool:
+    if isinstance(value, (tuple, list)):
+        return any(_has_symbol(item) for item in value)
+    return isinstance(value, Symbol)

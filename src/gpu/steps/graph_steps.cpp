@@ -1,0 +1,69 @@
+#include "gpu/steps/graph_steps.hpp"
+
+#include "gpu/runtime/target.hpp"
+
+namespace foveate::gpu {
+namespace {
+
+constexpr int kSmallKernelWarps = kernels::kSmallKernelThreads / 32;
+
+unsigned ctas_for(i64 jobs, int in_cta, i64 most) {
+  return static_cast<unsigned>(lesser(ceil_div<i64>(jobs, in_cta), most));
+}
+
+}  // namespace
+
+GraphSteps::GraphSteps(GpuPlan& plan)
+    : most_ctas_(i64{8} * plan.device.multiprocessors), exact_(plan.problem.flex.exact_sums > 0) {
+  const FlexShape& shape = plan.problem.flex;
+  if (shape.graph->has_mask()) {
+    const rules::BlockLists lists = empty_lists_of(plan.problem);
+    map_ = plan.reserve<rules::BlockState>(lists.lines * lists.map.columns);
+    map_blocks_ = plan.list(Small::kMapBlocks);
+  }
+  if (shape.graph->learns()) {
+    sums_ = plan.reserve<rules::ExactSum>(shape.exact_sums);
+    gradients_ = plan.list(Small::kGraphGradients);
+  }
+}
+
+BoundFlex GraphSteps::begin(const Operands& operands, Launches& launches) const {
+  const Buffers& buffers = operands.buffers;
+  const BoundFlex bound =
+      bind_flex(operands.problem, *buffers.flex, map_.in(buffers), sums_.in(buffers));
+  if (map_blocks_ != nullptr) {
+    launches.add(*map_blocks_, ctas_for(bound.lists.lines, kSmallKernelWarps, most_ctas_),
+                 &bound.lists);
+  }
+  if (gradients_ != nullptr) launch_for_gradients(bound, false, launches);
+  return bound;
+}
+
+void GraphSteps::finish(const BoundFlex& bound, Launches& launches) const {
+  if (exact_) launch_for_gradients(bound, true, launches);
+}
+
+void GraphSteps::launch_for_gradients(const BoundFlex& bound, bool finishes,
+                                      Launches& launches) const {
+  const kernels::GraphGradientParams params{finishes, bound.gradients};
+  i64 most = 0;
+  for (const auto& gradient : bound.gradients.of) most = greater(most, gradient.elements);
+  launches.add(*gradients_, ctas_for(most, kernels::kSmallKernelThreads, most_ctas_), &params);
+}
+
+KernelSpec classification_kernel(const graph::Graph& graph, const DeviceInfo& device) {
+  return {"foveate_classify_blocks",
+          graph.source + "#include \"kernels/small/classify_blocks.cuh\"\n", plain_target(device)};
+}
+
+void classify_blocks(const Classification& job, int device, void* stream, KernelSource source) {
+  ListedKernel listed{classification_kernel(*job.graph, device_for_planning(device)),
+                      {kernels::kSmallKernelThreads}};
+  load_kernel(device, listed, source);
+  constexpr i64 kMostCtas = 1 << 20;
+  const DeviceScope scope(device);
+  Launches(stream).add(listed.kernel, ctas_for(job.blocks.blocks, kSmallKernelWarps, kMostCtas),
+                       job.blocks, &job.arguments);
+}
+
+}  // namespace foveate::gpu

@@ -1,0 +1,123 @@
+// Forward mode. With dS the logits' tangent and R = P * dS, the LSE's tangent is a row's sum of R,
+// and the output's is P dV + R V, less that sum times the output.
+#pragma once
+
+#include "kernels/fragment/logits.cuh"
+#include "kernels/fragment/lse_delta.cuh"
+#include "rules/residual.hpp"
+
+namespace foveate::kernels {
+
+// For a thread's two rows.
+template <Variant kVariant>
+class Tangent {
+ public:
+  FOVEATE_DEVICE Tangent(const TangentOperands& operands, const schedule::WorkItem& item,
+                         const Both<Row>& rows)
+      : operands_(operands), item_(item), rows_(rows) {
+    shifts_.read<false>(operands.normalizers, {}, rows);
+  }
+
+  // Takes a block's dot products and their tangents. Leaves P and R after dropout, not yet scaled
+  // for it. `apply_rules(on_derivative)` turns `weights` into logits.
+  template <int kColumns, class ApplyRules>
+  FOVEATE_DEVICE void weigh(Fragment<kColumns>& weights, Fragment<kColumns>& ds,
+                            const Logits<kVariant, Side::kQuery>& logits, int column, float scale,
+                            ApplyRules apply_rules) {
+    apply_rules([&](Cell cell, float derivative) { ds.value[cell.index] *= derivative; });
+    ds.each([&](float& x, Cell) { x *= scale; });
+    if (kVariant.bias != Access::kNone && operands_.dbias.given()) add_bias(weights, ds, column);
+    recompute_weights(weights, logits.units(), ptx::any_lane(shifts_.large()), shifts_);
+    const auto survivors = logits.template survivors<kColumns>(column);
+    FOVEATE_UNROLL
+    for (int i = 0; i < kColumns / 2; i += 2) {
+      // Summed as the product will see them, so that what the values have in common cancels.
+      const ptx::Pair r =
+          rounded({ds.value[i] * weights.value[i], ds.value[i + 1] * weights.value[i + 1]});
+      sums_[Cell{i}.half()] += r.low + r.high;
+      ds.value[i] = survivors.keep(Cell{i}, r.low);
+      ds.value[i + 1] = survivors.keep(Cell{i + 1}, r.high);
+    }
+    weights.each([&](float& x, Cell cell) { x = survivors.keep(cell, x); });
+  }
+
+  // Turns the sums of some columns into the output's tangent, and says how to store that.
+  template <int kColumns>
+  FOVEATE_DEVICE Both<Finish> finish(Fragment<kColumns>& sums, int first_column,
+                                     float survivor_scale) const {
+    const Both<float> totals = both([&](int half) { return total(half); });
+    sums.each([&](float& x, Cell cell) {
+      const int column = first_column + thread_column() + cell.column();
+      const Row& row = rows_[cell.half()];
+      if (!row.used || column >= kVariant.value_dim) return;
+      x = x * survivor_scale - totals[cell.half()] * output_at(row, column);
+    });
+    return both([&](int half) {
+      const Row& row = rows_[half];
+      const bool has_keys = Normalizer(operands_.normalizers, row.position, row.used).has_keys();
+      if (row.owned && first_column + thread_column() == 0 && operands_.dlse.data != nullptr) {
+        *operands_.dlse.at(row.position) = Finish(row, 1, has_keys).scaled(totals[half]);
+      }
+      return Finish(row, 1, has_keys);
+    });
+  }
+
+ private:
+  static constexpr Element kElement = kVariant.element;
+
+  FOVEATE_DEVICE static ptx::Pair rounded(ptx::Pair x) {
+    if constexpr (kElement == Element::kFloat32) {
+      return x;
+    } else {
+      return ptx::unpack<kElement>(ptx::pack<kElement>(x.low, x.high));
+    }
+  }
+
+  template <int kColumns>
+  FOVEATE_DEVICE void add_bias(const Fragment<kColumns>& logits, Fragment<kColumns>& ds,
+                               int first) const {
+    ds.each([&](float& x, Cell cell) {
+      const Row& row = rows_[cell.half()];
+      if (!row.used || logits.value[cell.index] == -ptx::infinity()) return;
+      const int key = first + thread_column() + cell.column();
+      const int sequence = item_.sequence.index;
+      if constexpr (kVariant.bias_fp32 || kElement == Element::kFloat32) {
+        x += *operands_.dbias.at<float>(sequence, row.position.head, row.token, key);
+      } else {
+        const u16 bits = *operands_.dbias.at<u16>(sequence, row.position.head, row.token, key);
+        x += ptx::unpack<kElement>(bits).low;
+      }
+    });
+  }
+
+  FOVEATE_DEVICE float total(int half) const {
+    const Row& row = rows_[half];
+    const float of_keys = quad_sum(sums_[half]);
+    if (!row.used || !operands_.dsinks.given()) return of_keys;
+    const Normalizer found(operands_.normalizers, row.position, true);
+    const float sink = *operands_.sinks.at<float>(0, row.position.head);
+    return of_keys + found.weight_of(sink, operands_.normalizers) *
+                         *operands_.dsinks.at<float>(0, row.position.head);
+  }
+
+  FOVEATE_DEVICE float output_at(const Row& row, int column) const {
+    const u16* out = operands_.out.at(row.position);
+    if constexpr (kElement == Element::kFloat32) {
+      return reinterpret_cast<const float*>(out)[column];
+    } else {
+      const float stored = ptx::unpack<kElement>(out[column]).low;
+      if (operands_.residuals.data == nullptr) return stored;
+      const auto residual = static_cast<signed char>(operands_.residuals.at(row.position)[column]);
+      return __uint_as_float(
+          rules::restored(__float_as_uint(stored), residual, kElement == Element::kFloat16));
+    }
+  }
+
+  const TangentOperands& operands_;
+  const schedule::WorkItem& item_;
+  Both<Row> rows_;
+  RowLseDelta shifts_{};
+  float sums_[2] = {};  // the thread's share
+};
+
+}  // namespace foveate::kernels

@@ -1,0 +1,117 @@
+// Spells a graph as a rule for the GPU's compiler. Nothing of the caller's text gets there: only
+// the library's own names, and the numbers of nodes and slots.
+#include <bit>
+
+#include "problem/error.hpp"
+#include "problem/graph.hpp"
+
+namespace foveate::graph {
+namespace {
+
+std::string variable(int node) { return concat("v", node); }
+
+std::string load_of(const Graph& graph, const Node& node) {
+  const auto read = [&](const char* stored) {
+    return concat("given.tensors[", node.slot, "].read<", stored, ">(",
+                  joined(node.used(), ", ", variable), ")");
+  };
+  switch (graph.tensors[node.slot].dtype) {
+    case FOVEATE_FLOAT32:
+      return read("float");
+    case FOVEATE_FLOAT16:
+      return "DeviceMath::widen<Element::kFloat16>(" + read("u16") + ")";
+    case FOVEATE_BFLOAT16:
+      return "DeviceMath::widen<Element::kBFloat16>(" + read("u16") + ")";
+    case FOVEATE_BOOL:
+      return read("unsigned char") + " != 0";
+    case FOVEATE_INT8:
+      return read("signed char");
+    case FOVEATE_INT32:
+      return read("int");
+    default:
+      return read("i64");
+  }
+}
+
+std::string expression_of(const Graph& graph, const Node& node) {
+  using enum Op;
+  switch (node.op) {
+    case kScore:
+    case kTrue:
+    case kFalse:
+      return std::string(name_of(node.op));
+    case kBatch:
+    case kHead:
+    case kQuery:
+    case kKey:
+      return concat("at.", name_of(node.op));
+    case kInt:
+    case kLong:
+    case kDivisor:
+      return concat("given.", name_of(node.op), "_at(", node.slot, ")");
+    case kReal:
+      return concat("__uint_as_float(given.words[", node.slot, "])");
+    case kConstant:
+      return concat("__uint_as_float(", std::to_string(std::bit_cast<u32>(node.constant)), "U)");
+    case kLoad:
+      return load_of(graph, node);
+    default: {
+      const bool quick = node.op == kDiv && (node.depends & Node::kOnScore) != 0;
+      return concat("Operations::", quick ? "quick_div" : name_of(node.op), "(",
+                    joined(node.used(), ", ", variable), ")");
+    }
+  }
+}
+
+// `head` is its result's type and its name.
+std::string function_of(const Graph& graph, const char* head, const Program& program,
+                        const std::string& result) {
+  constexpr std::array kTypes{"bool", "int", "i64", "float", "rules::Divisor"};
+  std::string text =
+      concat("  FOVEATE_DEVICE static ", head,
+             "(const rules::GraphArguments& given, rules::Place at, float score) {\n");
+  for (const std::vector<int>* part : {&program.of_rows, &program.of_scores}) {
+    for (const int index : *part) {
+      const Node& node = graph.nodes[index];
+      text += concat("    const ", kTypes.at(static_cast<std::size_t>(node.type)), " ",
+                     variable(index), " = ", expression_of(graph, node), ";\n");
+    }
+  }
+  return concat(text, "    return ", result, ";\n  }\n");
+}
+
+std::string learned_load_of(const Graph& graph, const LearnedLoad& learned) {
+  const Node& load = graph.nodes[learned.load];
+  const std::string share =
+      concat("{given.tensors[", load.slot, "].element(", joined(load.used(), ", ", variable), "), ",
+             variable(learned.derivative), "}");
+  return concat("struct Load", learned.load, " {\n  static constexpr int kTensor = ", load.slot,
+                ";\n  static constexpr bool kByKeyAlone = ", std::boolalpha,
+                load.depends == Node::kOnKey, ";\n",
+                function_of(graph, "rules::Share share", learned.program, share), "};\n");
+}
+
+}  // namespace
+
+std::string source_of(const Graph& graph) {
+  std::string text =
+      "#define FOVEATE_GRAPH\n#include \"kernels/fragment/graph_rule.cuh\"\n"
+      "namespace foveate::kernels {\n";
+  for (const LearnedLoad& learned : graph.learned) text += learned_load_of(graph, learned);
+  const auto load_name = [](const LearnedLoad& learned) { return concat("Load", learned.load); };
+  const rules::RuleTraits& traits = graph.rule.traits;
+  text += concat("struct Generated : GraphRule<Generated, ", std::boolalpha, traits.derivative,
+                 ", ", traits.guarded, "> {\n  using LearnedLoads = rules::Chain<",
+                 joined(graph.learned, ", ", load_name), ">;\n");
+  if (graph.logit != kNoNode) {
+    const std::string result = concat("{", variable(graph.logit), ", ",
+                                      traits.derivative ? variable(graph.derivative) : "1", "}");
+    text += function_of(graph, "rules::Dual<float> logit", graph.for_logit, result);
+  }
+  if (graph.has_mask()) {
+    text += function_of(graph, "bool keeps", graph.for_keep, variable(graph.keep));
+  }
+  return text + "};\n}\n";
+}
+
+}  // namespace foveate::graph
