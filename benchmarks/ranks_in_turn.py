@@ -39,6 +39,7 @@ class Alone(Passes):
     def __init__(self, schedule: Schedule, own: Sequence[Tensor], whole: Sequence[Tensor]) -> None:
         links: Any = self
         super().__init__(schedule, links, own, {}, OPTIONS)
+        self._link: Any = torch.cuda.Stream() if own[0].is_cuda else None
         schedule.offsets(own[0].device)  # once for all layers
         self._arrived = {
             id(step.call): [torch.cat([x[a:b] for a, b in step.call.spans]) for x in whole]
@@ -54,9 +55,14 @@ class Alone(Passes):
 
     def _fetch(self, step: Step) -> tuple[list[Tensor], Callable[[], None]]:
         """On any link, the second call can start only once the first is under way."""
-        keys, wait = super()._fetch(step)
         first = any(x.owner != x.user for x in step.taken) and step is self._schedule.steps[1]
-        return keys, partial(torch.cuda._sleep, LINK_CYCLES) if first and self._q.is_cuda else wait
+        if not (first and self._q.is_cuda):
+            return super()._fetch(step)
+        # A transfer's kernel starts before the first call, or it would find no room.
+        self._link.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._link):
+            torch.cuda._sleep(LINK_CYCLES)
+        return super()._fetch(step)[0], partial(torch.cuda.current_stream().wait_stream, self._link)
 
 
 class Timed(NamedTuple):

@@ -112,7 +112,9 @@ def largest_difference(ours: Tensor, theirs: Tensor) -> float:
 def save_random_model(name: str, folder: str) -> str:
     """vLLM's own dummy weights are so small that attention wouldn't show in the logits."""
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(RANDOM_MODELS[name], dtype=torch.bfloat16)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        config = RANDOM_MODELS[name]
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.save_pretrained(folder)
     return folder
 
@@ -129,6 +131,7 @@ def compare(model: str, arguments: argparse.Namespace) -> dict[str, Any]:
         "max_num_batched_tokens": 8192,
         "enable_prefix_caching": False,  # Each round repeats the prompts.
         "gpu_memory_utilization": 0.4,
+        "kv_cache_memory_bytes": 12 << 30,  # so that neither measures memory while the other starts
         "logprobs_mode": "raw_logits",
         "max_logprobs": -1,
         **arguments.engine,
@@ -136,8 +139,10 @@ def compare(model: str, arguments: argparse.Namespace) -> dict[str, Any]:
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn) as ours, ProcessPoolExecutor(1, spawn) as theirs:
         engines = {"foveate": ours, "peer": theirs}
-        for side, engine in engines.items():
-            engine.submit(start, model, names[side], options).result()
+        for started in [
+            x.submit(start, model, names[side], options) for side, x in engines.items()
+        ]:
+            started.result()
 
         work = COMPARED.shrunk(arguments.shrink)
         both = (torch.tensor(x.submit(logits, work).result()) for x in engines.values())
