@@ -16,10 +16,10 @@ from torch import Tensor
 
 import foveate
 from foveate._bench.clocks import gpu_clock, wall_clock
+from foveate._bench.sparse import DIM, DIM_V, INDEX_DIM, last_scores, plain_attention, scores_of
 
-DIM, DIM_V = 576, 512
 DENSE_DIM, DENSE_DIM_V = 192, 128
-INDEX_HEADS, INDEX_DIM = 64, 128
+INDEX_HEADS = 64
 CHECKED_ROWS = 8
 
 
@@ -30,19 +30,17 @@ def check(what: str, got: Tensor, want: Tensor) -> None:
 
 
 def check_lists(lists: Tensor, q: Tensor, k: Tensor, weights: Tensor) -> None:
-    """The last query sees every key."""
-    scores = weights[0, -1] @ (q[0, -1].float() @ k[0, :, 0].float().T).relu()
+    (scores,) = last_scores(q, k, weights, 1)
     listed = lists[0, -1, 0]
     listed = listed[listed >= 0]
-    check("the list", scores[listed].sort(descending=True).values, scores.topk(len(listed)).values)
+    check("the list", scores_of(listed, scores), scores.topk(len(listed)).values)
 
 
 def check_attention(out: Tensor, dq: Tensor, inputs: Sequence[Tensor], dout: Tensor) -> None:
     rows = slice(-CHECKED_ROWS, None)
     q, k, lists = (x.detach()[0] for x in inputs)
-    q, keys = q[rows].float().requires_grad_(), k[lists[rows, 0], 0].float()
-    logits = (q @ keys.mT * DIM**-0.5).masked_fill(lists[rows] < 0, -torch.inf)
-    want = logits.softmax(-1) @ keys[..., :DIM_V]
+    q = q[rows].float().requires_grad_()
+    want = plain_attention(q, k[:, 0], lists[rows, 0])
     check("the output", out[0, rows], want)
     check("dq", dq[0, rows], torch.autograd.grad(want, q, dout[0, rows].float())[0])
 

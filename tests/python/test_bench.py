@@ -273,6 +273,6 @@ def test_small_dynamic_mask_cases_agree_with_their_reference(device):
 def test_startup_times_new_processes_with_a_cache_of_their_own(device, tmp_path, monkeypatch):
     monkeypatch.setenv("FOVEATE_CACHE_DIR", str(tmp_path))
     rows = [run_case(case) for case in startup.startup(device)]
-    assert [result.timings.notes for result in rows] == [{}] * 4
+    assert [result.timings.notes for result in rows] == [{}] * 6
     assert all(result.timings.seconds[OURS] > 0 for result in rows)
     assert list(tmp_path.iterdir()) == []

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -33,7 +33,7 @@ def startup(device: torch.device) -> list[Case]:
 
     return [
         Case(f"startup.{direction}", state, functools.partial(measure, state, direction), "ms")
-        for direction in ("fwd", "bwd")
+        for direction in ("fwd", "bwd", "flex")
         for state in _CACHE_STATES
     ]
 
@@ -72,7 +72,14 @@ def _time_first_calls(device: torch.device) -> dict[str, float]:
 
     out, forward = timed(lambda: foveate.attention(q, k, v, causal=True))
     _, backward = timed(lambda: torch.autograd.grad(out, inputs, dout))
-    return {"fwd": forward, "bwd": backward}
+    table = torch.zeros(8, 257, device=device)
+
+    def add_table(score: Any, b: Any, h: Any, i: Any, j: Any) -> Any:
+        return score + table[h, (j - i).clamp(-128, 128) + 128]
+
+    query, key, value = (x.detach().transpose(1, 2) for x in inputs)
+    _, flex = timed(lambda: foveate.flex_attention(query, key, value, add_table))
+    return {"fwd": forward, "bwd": backward, "flex": flex}
 
 
 if __name__ == "__main__":

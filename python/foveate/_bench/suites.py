@@ -16,6 +16,7 @@ from foveate._bench import (
     host,
     llama,
     serving,
+    sparse,
     startup,
     training,
 )
@@ -41,6 +42,7 @@ SUITES: dict[str, dict[str, Suite]] = {
         "extras": extras.extras,
         "dynamic_mask": dynamic_mask.dynamic_mask,
         "flex": flex.flex,
+        "sparse": sparse.sparse,
         "llama": llama.llama,
         "host": host.host,
         "startup": startup.startup,
