@@ -156,8 +156,16 @@ def _in_layout_of(query: Tensor, out: Tensor) -> Tensor:
         return out.contiguous()
     if _has_strides_of(out, query):
         return out
-    result = _layout.empty_in_layout_of(query, out.size(-1), out.dtype)
-    return out if _has_strides_of(out, result) else result.copy_(out)
+    if query.is_contiguous():
+        return out.contiguous()
+    # Only its strides serve: `out` may be mapped or sharded where the query isn't.
+    steps = _layout.empty_in_layout_of(query, out.size(-1), out.dtype).stride()
+    axes = range(out.dim())
+    places = [
+        len([x for x in axes if steps[x] > steps[axis] or (x < axis and steps[x] == steps[axis])])
+        for axis in axes
+    ]
+    return out.permute([places.index(place) for place in axes]).contiguous().permute(places)
 
 
 def _has_strides_of(tensor: Tensor, other: Tensor) -> bool:
@@ -232,7 +240,7 @@ def _in_served_dtype(mask: Tensor, query: Tensor) -> Tensor:
     if mask.dtype in (torch.bool, torch.float32):
         return mask
     bias = _eager.autocast(mask)
-    if not bias.is_floating_point() or bias.dtype != _eager.autocast(query[:0]).dtype:
+    if not bias.is_floating_point() or bias.dtype != _eager.autocast(query[..., :0]).dtype:
         raise TypeError(
             f"attn_mask has dtype {mask.dtype}; expected bool, where True keeps, or a bias in "
             f"float32 or the query's {query.dtype}"

@@ -132,6 +132,14 @@ def like_pytorch(mesh):
         assert_like_pytorch(sdpa(placement), make_inputs(shapes), is_causal=True)
         assert_like_pytorch(sdpa(placement), make_inputs(shapes, ((4, 9, 12), "bias")))
 
+    x = torch.randn(2, 2, 8, 8, generator=torch.Generator().manual_seed(0)).bfloat16()
+    want = foveate.scaled_dot_product_attention(x, x, x, x)
+    for of_query, of_others in ((BATCH, BATCH), (WHOLE, Shard(1))):
+        inputs = spread(x, mesh, of_query), *[spread(x, mesh, of_others)] * 3
+        with no_communication():
+            out = foveate.scaled_dot_product_attention(*inputs)
+        torch.testing.assert_close(out.full_tensor(), want)
+
 
 def stand_ins(mesh):
     qkv = torch.randn(2, 9, 3, 4, 16, generator=torch.Generator().manual_seed(0))
@@ -181,6 +189,8 @@ def faults(mesh):
         ("out has other placements", (q,) * 3, {"out": long}),
     ):
         assert_raises(message, foveate.attention, *inputs, **options)
+    loss = foveate.attention(q.requires_grad_(), q, q).sum()
+    assert_raises("no second derivative", torch.autograd.grad, loss, q, create_graph=True)
 
 
 ON_A_LINE = (

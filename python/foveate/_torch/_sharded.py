@@ -228,7 +228,18 @@ def _to_local(tensor: Any, held: list[bool], plan: _Plan) -> Tensor:
     if gathers:
         tensor = tensor.redistribute(placements=placements)
     local: Tensor = tensor.to_local(grad_placements=of_gradient)
+    if local.requires_grad and not torch.compiler.is_compiling():
+        local.register_hook(_refuse_graph)
     return local
+
+
+def _refuse_graph(_: Tensor) -> None:
+    """`to_local` cuts a gradient off from its graph, so a second derivative would be 0."""
+    if torch.is_grad_enabled():
+        raise NotImplementedError(
+            "create_graph is True, but Foveate has no second derivative of attention; with "
+            "DTensor inputs, expected False"
+        )
 
 
 def _is_same_everywhere(mask: Tensor, plan: _Plan) -> bool:
