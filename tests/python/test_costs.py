@@ -3,6 +3,7 @@
 import functools
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -14,7 +15,8 @@ from torch.utils import checkpoint, flop_counter
 
 import foveate
 from cases import packed
-from harness import record_runs
+from foveate import flash_attn
+from harness import assert_same_bits, record_runs
 from sdpa_contract import PLAIN, SDPA, assert_like_pytorch, make_inputs
 
 
@@ -81,6 +83,31 @@ def test_selective_checkpointing(saved, compiled, monkeypatch):
     runs = record_runs(monkeypatch)
     assert_like_pytorch(function, make_inputs(PLAIN))
     assert len(runs) == (2 if saved else 3)
+
+
+@pytest.mark.parametrize("counted", ["forward", "backward"])
+@pytest.mark.parametrize("stacked", [False, True])
+def test_a_checkpoint_with_only_one_pass_counted(stacked, counted):
+    """A mode sends its pass through the op, while the other goes straight to the library."""
+
+    def layer(qkv, sinks):
+        if stacked:
+            return flash_attn.flash_attn_qkvpacked_func(qkv, 0.25, alibi_slopes=sinks.detach())
+        return foveate.attention(*qkv.unbind(2), sinks=sinks, bias=qkv[0, :, 0, 0, :6])
+
+    def during(name):
+        return flop_counter.FlopCounterMode(display=False) if name == counted else nullcontext()
+
+    def gradient(function):
+        torch.manual_seed(0)
+        qkv = torch.randn(2, 6, 3, 2, 16, dtype=torch.bfloat16, requires_grad=True)
+        with during("forward"):
+            loss = function(qkv, torch.ones(2)).square().sum()
+        with during("backward"):
+            return {"dqkv": torch.autograd.grad(loss, qkv)[0]}
+
+    checkpointed = functools.partial(checkpoint.checkpoint, layer, use_reentrant=False)
+    assert_same_bits(gradient(checkpointed), gradient(layer), "checkpointed")
 
 
 @pytest.mark.parametrize(("budget", "reruns"), [(0.6, False), (0.01, True)])

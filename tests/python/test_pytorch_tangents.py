@@ -108,6 +108,38 @@ def test_a_tangent_is_that_of_the_math_back_end(name, differentiate):
     torch.testing.assert_close(*map(differentiate, SERVED[name]), rtol=1e-4, atol=1e-4)
 
 
+def test_a_tangent_of_a_map_over_slopes():
+    slopes, distances = X[0, :3, :, 0], (torch.arange(6) - torch.arange(6)[:, None]).abs()
+
+    def ours(x):
+        return torch.vmap(lambda own: foveate.attention(x, X, X, alibi_slopes=own))(slopes)
+
+    def theirs(x):
+        return torch.stack(
+            [plain(x, X, X, attn_mask=-y[:, None, None] * distances) for y in slopes]
+        )
+
+    torch.testing.assert_close(with_jvp(ours), with_jvp(theirs), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:Error detected in")
+def test_a_compiled_function_must_detach_the_tangent_that_it_returns():
+    weight = torch.ones(16, requires_grad=True)
+
+    def gradient(function, detach):
+        out, moved = function(detach)
+        return torch.autograd.grad((out - moved.detach()).square().sum(), weight)
+
+    def model(detach):
+        out, moved = with_jvp(lambda x: SERVED["q"][0](x * weight))
+        return out, moved.detach() if detach else moved
+
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(gradient(compiled, True), gradient(model, False))
+    with pytest.raises(RuntimeError, match="detach those inside the function"):
+        gradient(compiled, False)
+
+
 @pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
 def test_a_compiled_tangent_is_right(compiler):
     ours, theirs = SERVED["all"]

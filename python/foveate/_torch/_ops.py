@@ -4,10 +4,11 @@ An op can't return None, so a result that wasn't asked for is an empty tensor.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 
 from foveate._call import _eager, _launch, _outputs
 from foveate._call._operands import FP8, KEPT, LEARNED, SCALES, Operands
@@ -89,6 +90,26 @@ def backward(
     ]
 
 
+def save(ctx: Any, tensors: Sequence[Tensor], operands: Operands, options: Options) -> None:
+    """Saves q, k, v, the output and the LSE, and then the operands that `ctx.names` lists.
+
+    Direct calls save the same, since a checkpoint's second run may take the other route.
+    """
+    ctx.options, ctx.names = options, sorted(operands)
+    ctx.save_for_backward(*tensors, *map(operands.get, ctx.names))
+    ctx.set_materialize_grads(False)
+
+
+def refuse_second_derivative(_: Any, *gradients: Tensor | None) -> NoReturn:
+    """A compiler takes it unasked, for any result that requires a gradient."""
+    if not _eager.is_transformed() and any(x is not None and is_fake(x) for x in gradients):
+        raise NotImplementedError(
+            "Foveate has no second derivative of attention, which a compiled function needs if it "
+            "returns what depends on a gradient or a tangent; detach those inside the function"
+        )
+    _schema.refuse_second_derivative()
+
+
 def _two_lengths(weights_lengths: Sequence[int] | None) -> Sequence[int | None]:
     return (None, None) if weights_lengths is None else (*weights_lengths, 0, 0)[:2]
 
@@ -165,11 +186,8 @@ def _or_empty(q: Tensor, results: Sequence[Tensor | None]) -> tuple[Tensor, ...]
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     q, k, v, weights_len_q, _, *tail = inputs
     out, lse, weights, *kept, max_scores = output
-    operands, ctx.options = TAIL.unflatten(tail)
-    operands.update(named_kept(kept))
-    ctx.names = tuple(operands)
-    ctx.save_for_backward(q, k, v, out, lse, *operands.values())
-    ctx.set_materialize_grads(False)
+    operands, options = TAIL.unflatten(tail)
+    save(ctx, (q, k, v, out, lse), operands | named_kept(kept), options)
     ctx.mark_non_differentiable(*kept, max_scores, *([weights] if weights_len_q is None else []))
 
 
@@ -178,13 +196,18 @@ def _differentiate(
 ) -> tuple[Tensor | None, ...]:
     q, k, v, out, lse, *saved = ctx.saved_tensors
     operands = dict(zip(ctx.names, saved, strict=True))
+    needed = dict(zip(TAIL.names, ctx.needs_input_grad[5:], strict=False))
+    # The call refuses these too, but a mapped tensor doesn't show that it requires a gradient.
+    if q.dtype in FP8:
+        raise ValueError("an input requires a gradient, but FP8 inputs have none; detach it")
+    if needed["alibi_slopes"]:
+        raise ValueError("alibi_slopes requires a gradient, but slopes get none; detach it")
     if dout is None:
         dout = torch.zeros_like(out)
     # A graph that was traced for inference may be trained after all.
     if "softmax_state" not in operands:
         with torch.no_grad():
             operands |= forward((q, k, v), operands, ctx.options, None, keeps=True)[-1]
-    needed = dict(zip(TAIL.names, ctx.needs_input_grad[5:], strict=False))
     wanted = [needed[name] for name in LEARNED]
     dq, dk, dv, *rest = backward(
         (q, k, v), (out, lse), dout, dlse, operands, ctx.options, wanted, dweights
@@ -213,7 +236,7 @@ into_op = _schema.register(
 )
 _schema.register_derivative(into_op)
 _schema.register_derivative(forward_op, _differentiate, _save)
-_schema.register_derivative(backward_op, _schema.refuse_second_derivative)
+_schema.register_derivative(backward_op, refuse_second_derivative)
 
 # Programs that `torch.export` saved with release 0.3.1 call the two passes by these names.
 _schema.register_composite("_attention_forward", _FORWARD, forward_op)

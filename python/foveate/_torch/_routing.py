@@ -110,7 +110,8 @@ def _by_name(sources: Sequence[Tensor]) -> Operands:
 
 
 def _prepared(operands: Operands, options: Options, sources: Sequence[Tensor]) -> Operands:
-    if "alibi_slopes" in operands:
+    # A tangent is left to the op, since mapped slopes can't be asked for one.
+    if "alibi_slopes" in operands and operands["alibi_slopes"].requires_grad:
         _eager.refuse_derivatives({"alibi_slopes": operands["alibi_slopes"]}, "slopes get none")
     if options.dropout and "dropout_state" not in operands:
         operands = {**operands, "dropout_state": _dropout.draw_state(sources[0].device)}
@@ -138,21 +139,21 @@ class _Attention(torch.autograd.Function):
         out, lse, _, max_scores = results
         if max_scores is not None:
             ctx.mark_non_differentiable(max_scores)
-        ctx.options, ctx.names = options, tuple(operands)
-        ctx.save_for_backward(out, lse, *operands.values(), *sources)
-        ctx.set_materialize_grads(False)
+        assert lse is not None
+        ctx.shapes = [source.shape for source in sources]
+        _ops.save(ctx, (q, k, v, out, lse), operands, options)
         return results
 
     @staticmethod
     def backward(
         ctx: Any, dout: Tensor | None, dlse: Tensor | None, dweights: Tensor | None, _: None
     ) -> tuple[Tensor | None, ...]:
-        out, lse, *saved = ctx.saved_tensors
-        operands, sources = dict(zip(ctx.names, saved, strict=False)), saved[len(ctx.names) :]
+        q, k, v, out, lse, *saved = ctx.saved_tensors
+        operands = dict(zip(ctx.names, saved, strict=True))
         if dout is None:
             dout = torch.zeros_like(out)
         wanted = ctx.needs_input_grad[3 : 3 + len(LEARNED)]
-        arguments = (_split(sources), (out, lse), dout, dlse, operands, ctx.options, wanted)
+        arguments = ((q, k, v), (out, lse), dout, dlse, operands, ctx.options, wanted)
 
         # Grad mode is on here only under create_graph, which needs a node in the graph.
         if (
@@ -162,9 +163,9 @@ class _Attention(torch.autograd.Function):
             or (dlse is not None and not _is_direct_gradient(dlse))
         ):
             dq, dk, dv, *learned = _ops.backward(*arguments, dweights)
-            gradients = _stack((dq, dk, dv), len(sources))
+            gradients = _stack((dq, dk, dv), len(ctx.shapes))
         else:
-            gradients = [_launch.allocate(source, source.shape) for source in sources]
+            gradients = [_launch.allocate(q, shape) for shape in ctx.shapes]
             learned = _launch.backward(_split(gradients), *arguments)
         return (None, None, None, *learned, *gradients)
 

@@ -63,7 +63,7 @@ def _with_tangents(
 
 _SCHEMA = f"({''.join(f'Tensor {name}, ' for name in _FIRST)}{_TAIL.schema()}) -> (Tensor, Tensor)"
 tangent_op = _schema.register("attention_tangent", _SCHEMA, _kernel, _fake)
-_schema.register_derivative(tangent_op, _schema.refuse_second_derivative)
+_schema.register_derivative(tangent_op, _ops.refuse_second_derivative)
 _schema.forward_mode_rules[_ops.forward_op] = _with_tangents
 _schema.forward_mode_rules[tangent_op] = _schema.refuse_second_derivative
 _schema.forward_mode_rules[_ops.backward_op] = _schema.refuse_second_derivative
