@@ -111,6 +111,7 @@ def test_faults():
         (ValueError, "k and v have different", foveate.attention, (x, x, other), {}),
         (ValueError, "q is jagged along another", foveate.attention, (heads_first, x, x), {}),
         (TypeError, "only one of k and v", foveate.attention, (x, x, TOKENS[None]), {}),
+        (ValueError, "k has 1 sequences", foveate.attention, (x, *[TOKENS[None]] * 2), {}),
         (ValueError, "seqlens_k is given", foveate.attention, (x,) * 3, {"seqlens_k": OFFSETS}),
         (ValueError, "out doesn't have", foveate.attention, (x,) * 3, {"out": other}),
         (NotImplementedError, "or weights", foveate.attention, (x,) * 3, {"return_weights": True}),

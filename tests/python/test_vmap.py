@@ -2,13 +2,14 @@
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import foveate
 from cases import dense, packed
 from foveate import flash_attn
 from harness import expect, record_runs
 from planes import Plane
-from sdpa_contract import assert_like_pytorch, make_inputs
+from sdpa_contract import SDPA, assert_like_pytorch, make_inputs
 
 SAMPLES = 3
 RULES = {"causal": True, "alibi": "h", "bias": Plane("1hqk"), "mask": Plane("b1qk")}
@@ -112,6 +113,23 @@ def test_like_pytorch(device):
     assert_like_pytorch(mapped, tensors, is_causal=True)
 
 
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (1, 2, 0, 3)], ids=["contiguous", "length-first"])
+@pytest.mark.parametrize("index", [1, 2, 3], ids=["key", "value", "attn_mask"])
+def test_the_stand_in_maps_one_input_beside_a_shared_query(index, order):
+    def results(function, dtype):
+        tensors = [x.to(dtype).permute(order) for x in X]
+        tensors.append(X[0, 0, :2, 0, :2].to(dtype))
+
+        def sample(x):
+            return function(*tensors[:index], x, *tensors[index + 1 :])
+
+        return torch.vmap(sample)(torch.stack([tensors[index], tensors[index].cos()]))
+
+    got = results(foveate.scaled_dot_product_attention, torch.float32)
+    with sdpa_kernel(SDPBackend.MATH):
+        torch.testing.assert_close(got, results(SDPA, torch.float64).float())
+
+
 def test_batched_gradients(device, monkeypatch):
     case = dense(2, 9, 12, causal=True, lse_gradient=True)
     inputs = case.inputs(device)
@@ -206,7 +224,18 @@ def test_one_sample_s_fault_is_not_hidden_by_the_next():
     def sample(x, offsets):
         return foveate.attention(x, x, x, cu_seqlens_q=offsets, cu_seqlens_k=offsets)
 
-    with pytest.raises(ValueError, match=r"seqlens_q\[0\] is -1"):
+    with pytest.raises(ValueError, match=r"cu_seqlens_q\[1\] is 8"):
         torch.vmap(sample)(X[:2, 0], torch.tensor([[0, 8], [3, 6]], dtype=torch.int32))
     with pytest.raises(ValueError, match=r"q has shape \(6, 2, 16\)|q has 3 dim"):
         torch.vmap(lambda x: foveate.attention(x, x, x))(X[:, 0])
+    with pytest.raises(ValueError, match=r"k has shape \(1, 6, 2, 16\).* must be 2 to match q"):
+        torch.vmap(lambda x: foveate.attention(x, x[:1], x[:1]))(X)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("alibi_slopes", torch.float32), ("q_scale", torch.float8_e4m3fn)]
+)
+def test_a_mapped_tensor_without_a_derivative_is_refused(name, dtype):
+    mapped = torch.vmap(lambda x: foveate.attention(*[X[0].to(dtype)] * 3, **{name: x}))
+    with pytest.raises(ValueError, match="requires a gradient, but"):
+        mapped(torch.ones(SAMPLES, 2, requires_grad=True)).sum().backward()

@@ -59,9 +59,12 @@ def run_all(run: Run, samples: Samples) -> Operands:
         folded["dropout_state"] = tensors["dropout_state"][0]
     if table is _axes.PACKED and not by_heads:
         folded |= _joined_offsets(samples, "q") | _joined_offsets(samples, "k")
-    return {
-        name: _unfold(samples, name, x, table[name], by_heads) for name, x in run(folded).items()
-    }
+    try:
+        results = run(folded)
+    except ValueError:
+        _run_each(run, samples)  # Its error has the caller's sizes and offsets.
+        raise
+    return {name: _unfold(samples, name, x, table[name], by_heads) for name, x in results.items()}
 
 
 def _is_well_formed(samples: Samples, table: dict[str, Axes]) -> bool:

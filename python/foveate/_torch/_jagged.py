@@ -58,6 +58,9 @@ def unpack(sources: Operands) -> tuple[list[Tensor], Operands]:
     q, k, v = tensors[0], tensors[min(1, len(tensors) - 1)], tensors[-1]
     if is_jagged(k) != is_jagged(v):
         raise TypeError("only one of k and v is a jagged tensor; expected both or neither")
+    for name, tensor in sources.items():
+        if tensor.size(0) != q.size(0):
+            raise ValueError(f"{name} has {tensor.size(0)} sequences; expected q's {q.size(0)}")
 
     offsets_q, lengths_q = _rows_of(q)
     offsets_k, lengths_k = (offsets_q, lengths_q) if is_alike(q, k) else _rows_of(k)
