@@ -5,10 +5,13 @@ from functools import partial
 from unittest import mock
 
 import torch
+import torch.distributed as dist
+from torch.utils.flop_counter import FlopCounterMode
 
+import foveate
 from cases import packed
 from distributions import with_dominant_key
-from foveate.distributed import _schedule, attention, balance, shard, unshard
+from foveate.distributed import _schedule, attention, balance, ring_attention, shard, unshard
 from foveate.distributed._calls import Sizes
 from harness import assert_relative_error, assert_same_bits, expect
 from ranks import assert_raises, whole_results
@@ -83,6 +86,28 @@ def check_compiled(group):
         assert_same_bits(got, want, "compiled")
 
 
+def check_flops(group):
+    """The ranks' counts add up to that of one process."""
+
+    def flops(function, *inputs, **options):
+        with FlopCounterMode(display=False) as counter:
+            function(*inputs, **options).sum().backward()
+        return torch.tensor(counter.get_total_flops())
+
+    x, offsets = torch.zeros(48, 2, 8, requires_grad=True), torch.tensor([0, 41, 41, 48]).int()
+    layout = balance(offsets, causal=True, group=group)
+    mine = [
+        flops(attention, *[shard(x, layout=layout)] * 3, layout),
+        flops(ring_attention, *[shard(x[None], group=group)] * 3, group=group),
+    ]
+    whole = [
+        flops(foveate.attention, x, x, x, cu_seqlens_q=offsets, cu_seqlens_k=offsets),
+        flops(foveate.attention, *[x[None]] * 3),
+    ]
+    dist.all_reduce(total := torch.stack(mine), group=group)
+    assert torch.equal(total, torch.stack(whole))
+
+
 def check_errors(group):
     """Every rank raises, and the group works afterwards."""
     last = group.size() - 1
@@ -100,14 +125,17 @@ def check_errors(group):
         mine = other if odd else layout
         assert_raises("layout is Layout.* on rank", attention, x, x, x, mine)
         assert_raises("window=", attention, x, x, x, layout.with_window((5, 0) if odd else None))
-        assert_raises(r"k is .* on rank .*its tokens", attention, x, x[odd:], x, layout)
+        assert_raises("k has shape .* the layout gives", attention, x, x[odd:], x, layout)
+        assert_raises(r"k is .*its tokens, 1, 8.* on rank", attention, x, x[:, odd:], x, layout)
+        assert_raises("q has shape .* the layout gives", attention, x[None], x, x, layout)
         assert_raises("v is None on rank", attention, x, x, None if odd else x, layout)
         assert_raises("with a gradient", attention, x.clone().requires_grad_(odd), x, x, layout)
         assert_raises("softcap is 1 on rank", attention, x, x, x, layout, softcap=int(odd))
         assert_raises("tokens that the layout gives", attention, x[:5], x, x, layout)
         assert_raises("dim", attention, x, x[..., :4], x, layout)  # by the kernel, mid-transfer
         assert_raises("layout is Layout.* on rank", unshard, x, layout=mine)
-        assert_raises("x is .* on rank", unshard, x[odd:], layout=layout)
+        assert_raises("x has shape .* the layout gives", unshard, x[odd:], layout=layout)
+        assert_raises("x is .* on rank", unshard, x[:, odd:], layout=layout)
         assert_raises("tokens that the layout gives", unshard, x[:5], layout=layout)
 
         torch.compiler.reset()

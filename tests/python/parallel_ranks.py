@@ -114,6 +114,7 @@ def main(file):
             peaks[size] = [peak_bytes(mode, group) for mode in MODES]
             packed_ranks.check_errors(group)
             packed_ranks.check_compiled(group)
+            packed_ranks.check_flops(group)
         check_results(group)
         packed_ranks.check_results(group)
         check_dominant_key(group)

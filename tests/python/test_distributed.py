@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+from torch._functorch import partitioners
 from torch.utils.checkpoint import checkpoint
 
 import foveate
@@ -80,6 +81,29 @@ def test_checkpointing_and_autocast_change_no_bit_of_a_packed_batch(group):
     case = packed_ranks.CAUSAL
     got, want = (packed_ranks.run(case, case.inputs(), group, x) for x in (function, attention))
     assert_same_bits(got, want, "checkpointed")
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("mode", [*MODES, attention])
+def test_torch_func_takes_a_gradient_and_is_refused_a_tangent(group, mode):
+    x = torch.randn(1, 6, 2, 8, generator=torch.Generator().manual_seed(0))
+    if mode is attention:
+        x, mode = x[0], partial(attention, layout=balance([0, 2, 6], causal=True))
+
+    def loss(x):
+        return mode(x, x, x).square().sum()
+
+    leaf = x.clone().requires_grad_()
+    assert torch.equal(torch.func.grad(loss)(x), torch.autograd.grad(loss(leaf), leaf)[0])
+    with pytest.raises(NotImplementedError, match="forward mode"):
+        torch.func.jvp(loss, (x,), (x,))
+
+
+@pytest.mark.cpu_only
+def test_a_memory_budget_takes_the_ranks_attention_for_costly():
+    costly = partitioners.get_default_op_list().compute_intensive_ops
+    assert _ring.forward_op.overloadpacket in costly
+    assert _packed.forward_op.overloadpacket in costly
 
 
 @pytest.mark.cpu_only

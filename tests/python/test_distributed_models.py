@@ -92,6 +92,14 @@ def test_a_call_means_what_it_does_in_one_process(group, arguments):
 
 
 @pytest.mark.cpu_only
+def test_the_hidden_states_of_chosen_layers(group):
+    models = shared(), eager_twin(make_model("llama"))
+    got, want = (x(TOKENS, output_hidden_states=[1]).hidden_states for x in models)
+    assert got[0] is want[0] is None
+    model_ranks.assert_close(got[1], want[1], "the second layer's")
+
+
+@pytest.mark.cpu_only
 def test_the_whole_model_compiles(group):
     torch.compiler.reset()
     model, batch = shared(num_hidden_layers=1), model_ranks.packed(model_ranks.documents_of((5, 9)))

@@ -68,15 +68,14 @@ class _Part(NamedTuple):
 
 
 def as_parts(tensors: Mapping[str, object], axis: int, rows: int) -> dict[str, object]:
-    """For `agree`: tensors with this rank's `rows` on the axis are alike, whatever those are."""
-
-    def fits(x: Tensor) -> bool:
-        return isinstance(axis, int) and -x.dim() <= axis < x.dim() and x.size(axis) == rows
-
-    return {
-        name: _Part(x, axis) if isinstance(x, Tensor) and fits(x) else x
-        for name, x in tensors.items()
-    }
+    """Within `agreeing`: each needs this rank's `rows` on the axis, which may differ by rank."""
+    for name, x in tensors.items():
+        if isinstance(x, Tensor) and not (-x.dim() <= axis < x.dim() and x.size(axis) == rows):
+            raise ValueError(
+                f"{name} has shape {tuple(x.shape)}; expected on axis {axis} the {rows} tokens "
+                "that the layout gives this rank"
+            )
+    return {name: _Part(x, axis) if isinstance(x, Tensor) else x for name, x in tensors.items()}
 
 
 def agree(group: ProcessGroup, arguments: Mapping[str, object]) -> None:
@@ -89,13 +88,12 @@ def agree(group: ProcessGroup, arguments: Mapping[str, object]) -> None:
 def agreeing(group: ProcessGroup) -> Iterator[dict[str, object]]:
     """Compares the arguments that the body records. If it raises on any rank, all ranks raise."""
     arguments: dict[str, object] = {}
-    calls: list[Any] = [None] * group.size()
     try:
         yield arguments
     except Exception as error:
-        dist.all_gather_object(calls, str(error), group)
+        _gathered(str(error), group)
         raise
-    dist.all_gather_object(calls, {name: _described(x) for name, x in arguments.items()}, group)
+    calls = _gathered({name: _described(x) for name, x in arguments.items()}, group)
     for rank, call in enumerate(calls):
         if isinstance(call, str):
             raise ValueError(f"rank {rank} of the group refused its call: {call}")
@@ -105,6 +103,13 @@ def agreeing(group: ProcessGroup) -> Iterator[dict[str, object]]:
                     f"{name} is {call.get(name)} on rank {rank} of the group, but "
                     f"{calls[0].get(name)} on rank 0; expected the same call on every rank"
                 )
+
+
+def _gathered(own: object, group: ProcessGroup) -> list[Any]:
+    everyone: list[Any] = [None] * group.size()
+    with torch._C._DisableFuncTorch():  # whose tensors have no memory to unpickle
+        dist.all_gather_object(everyone, own, group)
+    return everyone
 
 
 def _described(value: object) -> str:

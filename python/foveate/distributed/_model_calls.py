@@ -77,8 +77,8 @@ class SharedForward:
             fields["logits"] = whole(outputs.logits)
         else:
             fields["loss"] = self._loss(outputs.logits, batch, layout, _count(arguments, batch))
-        if outputs.hidden_states is not None:
-            fields["hidden_states"] = tuple(map(whole, outputs.hidden_states))
+        if (states := outputs.hidden_states) is not None:  # A list of layers leaves others None.
+            fields["hidden_states"] = tuple(None if x is None else whole(x) for x in states)
         results, named = CausalLMOutputWithPast(**fields), arguments.get("return_dict")
         named = self._model.config.return_dict if named is None else named
         return results if named else results.to_tuple()

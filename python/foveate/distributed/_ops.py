@@ -8,7 +8,7 @@ from torch import Tensor
 from foveate._call import _operands
 from foveate._call._operands import Operands
 from foveate._call._options import Options
-from foveate._torch import _schema
+from foveate._torch import _costs, _schema
 from foveate.distributed import _kernels
 from foveate.distributed._kernels import Result
 
@@ -32,7 +32,9 @@ def operands_for(q: Tensor, k: Tensor, sinks: Tensor | None) -> Operands:
     return _operands.translated(operands, q, k)
 
 
-def register(name: str, tail: _schema.Tail, make: MakeMethod) -> tuple[Any, Any]:
+def register(
+    name: str, tail: _schema.Tail, make: MakeMethod, count_pairs: _costs.CountPairs
+) -> tuple[Any, Any]:
     """Returns the forward op and the backward op. The tail starts with the sinks."""
 
     def forward(*arguments: Any) -> tuple[Tensor, ...]:
@@ -72,6 +74,7 @@ def register(name: str, tail: _schema.Tail, make: MakeMethod) -> tuple[Any, Any]
     )
     _schema.register_derivative(forward_op, differentiate, save)
     _schema.register_derivative(backward_op, _schema.refuse_second_derivative)
+    _costs.declare([forward_op], [backward_op], count_pairs)
     return forward_op, backward_op
 
 

@@ -1,6 +1,7 @@
 """Attention on the parts of a packed batch that `balance` has spread, and its two ops."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from foveate._call import _options
 from foveate._call._operands import Operands
 from foveate._call._options import Options
-from foveate._torch import _schema
+from foveate._torch import _costs, _schema
 from foveate.distributed import _groups, _layout, _ops, _schedule
 from foveate.distributed._layout import Layout
 from foveate.distributed._links import Links
@@ -46,9 +47,9 @@ def attention(
     inputs = _groups.autocast({"q": q, "k": k, "v": v})
     compiling = torch.compiler.is_compiling()
     if check and not compiling:
-        call = {"function": "attention", "layout": layout, "scale": scale, "softcap": softcap}
-        parts = _groups.as_parts(inputs, 0, len(layout.positions))
-        _groups.agree(layout.group, call | parts | {"sinks": sinks})
+        with _groups.agreeing(layout.group) as call:
+            call |= {"function": "attention", "layout": layout, "scale": scale, "softcap": softcap}
+            call |= _groups.as_parts(inputs, 0, len(layout.positions)) | {"sinks": sinks}
     q, k, v = _groups.wide_tensors(inputs)
     options = _options.make_options(
         scale, layout.window, None, layout.causal, deterministic, softcap
@@ -67,8 +68,9 @@ def _passes(
     schedule = _schedule.schedule_for(table, band, group.size(), group.rank())
     named = dict(zip("qkv", inputs, strict=True))
     if check:
-        call = {"layout": _layout.fingerprint(table), **operands, **options._asdict()}
-        _groups.agree(group, call | _groups.as_parts(named, 0, schedule.rows))
+        with _groups.agreeing(group) as call:
+            call |= {"layout": _layout.fingerprint(table), **operands, **options._asdict()}
+            call |= _groups.as_parts(named, 0, schedule.rows)
     for label, tensor in named.items():
         if tensor.dim() != 3 or len(tensor) != schedule.rows:
             raise ValueError(
@@ -80,4 +82,14 @@ def _passes(
     return Passes(schedule, Links(group, inputs[0].device), inputs, operands, options)
 
 
-forward_op, backward_op = _ops.register("_packed", _TAIL, _passes)
+def _count_pairs(arguments: dict[str, Any]) -> int:
+    """Where the layout has no data, the batch counts as one document."""
+    group = _groups.named(arguments["group"])
+    if not _costs.has_data(arguments["layout"]):
+        pairs: int = arguments["q"].size(0) ** 2 * group.size()
+        return pairs
+    shares = _schedule.shares_in(arguments["layout"].tolist(), group.size())
+    return sum(piece.size * (piece.end - piece.first) for piece in shares[group.rank()])
+
+
+forward_op, backward_op = _ops.register("_packed", _TAIL, _passes, _count_pairs)

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Generator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -163,4 +163,10 @@ class _Ring:
         return arrival
 
 
-forward_op, backward_op = _ops.register("_ring", _TAIL, _Ring)
+def _count_pairs(arguments: dict[str, Any]) -> int:
+    q, k, group = arguments["q"], arguments["k"], _groups.named(arguments["group"])
+    pairs: int = q.size(0) * q.size(1) * k.size(1) * group.size()
+    return pairs
+
+
+forward_op, backward_op = _ops.register("_ring", _TAIL, _Ring, _count_pairs)

@@ -65,9 +65,10 @@ def unshard(
         layout: Likewise.
     """
     group, dim = _group_and_axis(group, dim, layout)
-    part = {"x": x} if layout is None else _groups.as_parts({"x": x}, dim, len(layout.positions))
-    with torch.no_grad():
-        _groups.agree(group, {"layout": layout, **part, "dim": dim})
+    with torch.no_grad(), _groups.agreeing(group) as call:
+        call |= {"function": "unshard", "layout": layout, "x": x, "dim": dim}
+        if layout is not None:
+            call |= _groups.as_parts({"x": x}, dim, len(layout.positions))
     _operands.require_tensors({"x": x})
     if layout is not None:
         return _unshard_packed(x.detach(), dim, layout)
@@ -89,11 +90,6 @@ def _group_and_axis(
 
 def _unshard_packed(x: Tensor, dim: int, layout: Layout) -> Tensor:
     rows, ranks = len(layout.positions), layout.group.size()
-    if x.size(dim) != rows:
-        raise ValueError(
-            f"x has length {x.size(dim)} on axis {dim}; expected the {rows} tokens that the layout "
-            "gives this rank"
-        )
     shape = [*x.shape]
     shape[dim] = -(-layout.length // ranks)  # Some ranks hold one token fewer.
     padded = x.new_zeros(shape)
