@@ -1,5 +1,6 @@
 """What the recorder makes of a function, and what it refuses."""
 
+import decimal
 import math
 import re
 
@@ -15,6 +16,8 @@ from manual import ROOT
 LENGTH = 12
 TABLE = torch.arange(2 * 3 * LENGTH * LENGTH).float().sin().reshape(2, 3, LENGTH, LENGTH)
 ROW = torch.tensor([3, -1, 7])
+BYTES = (torch.arange(LENGTH) * 37).to(torch.uint8)
+TWO = torch.tensor(2.0)
 
 
 def logits_of(score_mod):
@@ -64,6 +67,29 @@ FUNCTIONS = {
     "numpy numbers": lambda s, b, h, i, j: s * np.float32(0.5) + i // np.int64(3),
     "unpacking": with_unpacking,
     "aliases": with_alias,
+    "a tensor's where": lambda s, b, h, i, j: TWO.where(i > j, s) + TWO.where(i > 3, other=s),
+    "Python's types": lambda s, b, h, i, j: (s * 3).to(int) + s.to(bool) + (i > j).to(float) * 2,
+    "a dtype's donors": lambda s, b, h, i, j: (s * 3).type_as(other=i) + (s * 5).to(ROW, True),
+    "whole float powers": lambda s, b, h, i, j: ((i + j) ** 2.0).floor() + (i**3.0 <= i * i * i),
+    "small logarithms": lambda s, b, h, i, j: (s * 1e-7).log1p() * 1e7 + (i * 1e7).log1p(),
+    "tails": lambda s, b, h, i, j: (
+        functional.softplus(s * 9).log() + 1e5 * functional.logsigmoid(i + 11.0)
+    ),
+    "softplus": lambda s, b, h, i, j: torch.nn.Softplus()(s) + functional.softplus(s + i, 2.0, 3.0),
+    "an endless period": lambda s, b, h, i, j: i % math.inf,
+    "bools count in 64 bits": lambda s, b, h, i, j: (
+        ((i > j) << 40 >> 39)
+        + torch.where(i > 3, 1 << 30, 0) * 8 // (1 << 31)
+        + ((i > ROW).sum() << 35 >> 32)
+    ),
+    "bytes wrap": lambda s, b, h, i, j: (
+        (BYTES[i] - BYTES[j]).long() + ~BYTES[i] + (BYTES[j] << 3 >> 6)
+    ),
+    "nibbles keep their sign": lambda s, b, h, i, j: (BYTES.view(torch.int8)[i] << 4 >> 4) + j,
+    "narrow casts": lambda s, b, h, i, j: (
+        (i * 9000).short() // 99 + (j * 50).to(BYTES[i]) + BYTES.short()[i] * 300
+    ),
+    "a stack promotes": lambda s, b, h, i, j: sum(torch.stack([i > j, i > 3, h], -1)),
 }
 
 
@@ -73,6 +99,21 @@ def test_a_function_means_what_it_does_in_pytorch(name):
     places = [x.flatten() for x in axes]
     expected = torch.vmap(FUNCTIONS[name])(0.5 - places[3] / 4, *places).reshape(TABLE.shape)
     torch.testing.assert_close(logits_of(FUNCTIONS[name]), expected.float())
+
+
+def test_numpys_bools_and_arrays_are_numbers():
+    found = logits_of(lambda s, b, h, i, j: ~((i > j) & np.True_) + i * np.array(0.5))
+    assert torch.equal(found, logits_of(lambda s, b, h, i, j: (i <= j) + i * 0.5))
+
+
+def test_nan_in_a_bound_shows():
+    assert logits_of(lambda s, b, h, i, j: s.clamp(max=TWO * math.nan)).isnan().all()
+
+
+def test_bytes_are_read_where_they_lie():
+    record = _record.Record(torch.device("cpu"))
+    _recording.record_mask(record, lambda b, h, i, j: BYTES[j])
+    assert record.tensors[0].data_ptr() == BYTES.data_ptr()
 
 
 def test_dividing_an_integer_by_zero_gives_zero():
@@ -115,6 +156,16 @@ class StraightThrough(torch.autograd.Function):
         return gradient
 
 
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
 def chain(score, operation, count):
     for _ in range(count):
         score = operation(score)
@@ -137,8 +188,17 @@ def chain(score, operation, count):
         (lambda s, b, h, i, j: s + ROW[s], "an index of dtype torch.float32"),
         (lambda s, b, h, i, j: s + TABLE[None][0, b, h, i, j], "a tensor with 5 axes"),
         (lambda s, b, h, i, j: s + i**j, "pow of two integers"),
-        (lambda s, b, h, i, j: s.to(torch.uint8), "a cast to torch.uint8"),
-        (lambda s, b, h, i, j: functional.softplus(s, beta=2), "softplus can't be recorded with"),
+        (lambda s, b, h, i, j: s.to(torch.complex64), "a cast to torch.complex64"),
+        (lambda s, b, h, i, j: s.type(torch.LongTensor), "a cast to .*LongTensor"),
+        (lambda s, b, h, i, j: s.type("torch.LongTensor"), "a cast to torch.LongTensor"),
+        (lambda s, b, h, i, j: torch.exp(s, out=s), "exp can't be recorded with"),
+        (lambda s, b, h, i, j: i * decimal.Decimal("0.5"), "has type Decimal"),
+        (lambda s, b, h, i, j: i.masked_fill(i > j, -math.inf), "must fit in torch.int32"),
+        (lambda s, b, h, i, j: functional.gelu(s, approximate="fast"), "approximate='fast'"),
+        (lambda s, b, h, i, j: (TABLE[b, h, :3, :1] * ROW).sum(), r"shape \(3, 1\)"),
+        (lambda s, b, h, i, j: s + ROW.to_sparse()[h], "layout torch.sparse_coo"),
+        (lambda s, b, h, i, j: Reversal.apply(s), "custom autograd.Function"),
+        (lambda s, b, h, i, j: torch.no_grad()(torch.clone)(s), "turns gradients off"),
         (lambda s, b, h, i, j: torch.zeros(()).add_(s), "changing a captured tensor"),
         (lambda s, b, h, i, j: StraightThrough.apply(s), "custom autograd.Function"),
         (lambda s, b, h, i, j: chain(s, torch.tanh, 300), "more than 256 operations"),
@@ -156,6 +216,7 @@ def test_what_cannot_be_recorded_is_named(score_mod, message):
         (lambda s, b, h, i, j: None, TypeError, "the result of score_mod is None"),
         (lambda s, b, h, i, j: s + ROW, ValueError, "the result of score_mod has 3 elements"),
         (lambda s, b, h, i, j: s + TABLE[2, h, i, j], IndexError, "index 2 is outside"),
+        (lambda s, b, h, i, j: s + TABLE[np.int64(2), h, i, j], IndexError, "index 2 is outside"),
         (lambda s, b, h, i, j: s + ROW[i, j], IndexError, "too many"),
         (lambda s, b, h, i, j: s + ROW[:0][i], ValueError, "must have elements"),
         (lambda s, b, h, i, j: s + ROW.to("meta")[i], ValueError, "but query is on cpu"),

@@ -1,17 +1,35 @@
 """PyTorch's operations on single numbers, as nodes of a record. Each keeps its argument names."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from foveate.flex._record import BOOL, FLOAT, INT, LONG, Node, Operand, Record, kind_of, refuse
+from foveate.flex._record import (
+    BOOL,
+    FLOAT,
+    INT,
+    LONG,
+    NARROW,
+    Narrow,
+    Node,
+    Operand,
+    Record,
+    dtype_of,
+    kind_of,
+    refuse,
+    refuse_own_derivative,
+)
 
 Operation = Callable[..., Node]
 
-_KINDS = {
+_KINDS: dict[object, int] = {
+    bool: BOOL,
+    int: LONG,
+    float: FLOAT,
     torch.bool: BOOL,
+    **dict.fromkeys(NARROW, INT),
     torch.int32: INT,
     torch.int64: LONG,
     torch.float16: FLOAT,
@@ -20,22 +38,44 @@ _KINDS = {
     torch.float64: FLOAT,
 }
 _MOST_PRODUCTS = 8  # of a power that is multiplied out
+_SOFTPLUS_IS_LINEAR = 20  # from here on, in fp32
 
 
 def _shared(a: Operand, b: Operand, least: int = BOOL) -> int:
-    return max(kind_of(a), kind_of(b), least)
+    """Python's integers take the width of an integer tensor, and are 64 bits wide without one."""
+    first = a.kind if isinstance(a, Node) else kind_of(a)
+    second = b.kind if isinstance(b, Node) else kind_of(b)
+    kind = first if first > second else second
+    if kind > INT or kind == least == BOOL:
+        return kind
+    has_width = (first == INT and isinstance(a, Node)) or (second == INT and isinstance(b, Node))
+    return INT if has_width else LONG
+
+
+def narrowed(r: Record, result: Node, operands: Sequence[Any]) -> Node:
+    """Gives an int the dtype that is named among the operands, or else that of their widest int."""
+    if result.kind != INT:
+        return result
+    dtypes = [x for x in operands if isinstance(x, torch.dtype)]
+    dtypes = dtypes or [dtype_of(x) for x in operands if isinstance(x, Node) and x.kind == INT]
+    if not dtypes or torch.int32 in dtypes:
+        return Node(result.number, INT)
+    dtype = dtypes[0] if all(x == dtypes[0] for x in dtypes) else torch.int16
+    return (
+        result if isinstance(result, Narrow) and result.dtype == dtype else r.wrapped(result, dtype)
+    )
 
 
 def add(r: Record, input: Operand, other: Operand, *, alpha: Operand | None = None) -> Node:
     if alpha is not None:
-        other = mul(r, other, alpha)
+        other = mul(r, r.cast(other, _shared(input, other)), alpha)
     kind = _shared(input, other)
     return r.binary("bit_or" if kind == BOOL else "add", input, other, kind)
 
 
 def sub(r: Record, input: Operand, other: Operand, *, alpha: Operand | None = None) -> Node:
     if alpha is not None:
-        other = mul(r, other, alpha)
+        other = mul(r, r.cast(other, _shared(input, other)), alpha)
     return r.binary("sub", input, other, _shared(input, other, INT))
 
 
@@ -59,7 +99,7 @@ def div(r: Record, input: Operand, other: Operand, *, rounding_mode: str | None 
 
 def _divided(r: Record, name: str, a: Operand, b: Operand, kind: int) -> Node:
     if kind == INT and not isinstance(b, Node) and b > 0:
-        return r.binary(name, a, r.integer("divisor", int(b), INT), INT)
+        return r.binary(name, a, r.integer("divisor", b, INT), INT)
     return r.binary(name, a, b, kind)
 
 
@@ -73,7 +113,8 @@ def floor_divide(r: Record, input: Operand, other: Operand) -> Node:
 def remainder(r: Record, input: Operand, other: Operand) -> Node:
     kind = _shared(input, other, INT)
     if kind == FLOAT:
-        return sub(r, input, mul(r, floor_divide(r, input, other), other))
+        times = floor_divide(r, input, other)  # The divisor may be infinite.
+        return where(r, eq(r, times, 0), input, sub(r, input, mul(r, times, other)))
     return _divided(r, "mod", input, other, kind)
 
 
@@ -82,15 +123,16 @@ def power(r: Record, input: Operand, exponent: Operand) -> Node:
     if isinstance(input, Node) and not isinstance(exponent, Node):
         if exponent == 0.5:
             return r.unary("sqrt", input, FLOAT)
-        if isinstance(exponent, int) and 0 < exponent <= _MOST_PRODUCTS:
-            result = r.cast(input, kind)
-            for _ in range(exponent - 1):
-                result = mul(r, result, input)
-            return result
+        for factors in range(1, _MOST_PRODUCTS + 1):  # which is exact, unlike pow
+            if exponent == factors:
+                result = base = r.cast(input, kind)
+                for _ in range(factors - 1):
+                    result = mul(r, result, base)
+                return result
     if kind == FLOAT:
         return r.binary("pow", input, exponent, FLOAT)
     if isinstance(input, Node) or input != 2:
-        refuse("pow of two integers", "make one a float")
+        refuse("pow of two integers", "index a tensor of the powers")
     return r.binary("shift_left", 1, exponent, kind)
 
 
@@ -124,7 +166,10 @@ def clamp(
             result = maximum(r, result, bound) if is_low else minimum(r, result, bound)
         else:
             edge = r.cast(bound, FLOAT)
-            result = where(r, lt(r, result, edge) if is_low else lt(r, edge, result), edge, result)
+            beyond = lt(r, result, edge) if is_low else lt(r, edge, result)
+            if bound is edge:  # It may be NaN, which must show.
+                beyond = r.binary("bit_or", beyond, ne(r, edge, edge), BOOL)
+            result = where(r, beyond, edge, result)
     return result
 
 
@@ -187,7 +232,7 @@ def trunc(r: Record, input: Operand) -> Node:
 
 
 def sign(r: Record, input: Operand) -> Node:
-    return r.cast(sub(r, lt(r, 0, input), lt(r, input, 0)), kind_of(input))
+    return r.cast(r.binary("sub", lt(r, 0, input), lt(r, input, 0), INT), kind_of(input))
 
 
 def relu(r: Record, input: Operand, inplace: bool = False) -> Node:
@@ -197,17 +242,44 @@ def relu(r: Record, input: Operand, inplace: bool = False) -> Node:
     return where(r, le(r, input, zero), zero, input)
 
 
+def _log1p_in_parts(r: Record, x: Node) -> tuple[Node, Node]:
+    """log(1 + x), and what rounding took from the sum, which belongs to it for an x up to 1."""
+    one = r.cast(1, FLOAT)
+    total = add(r, x, one)
+    return log(r, total), sub(r, x, sub(r, total, one))
+
+
+def log1p(r: Record, input: Operand) -> Node:
+    x = r.cast(input, FLOAT)
+    rough, lost = _log1p_in_parts(r, x)
+    return where(r, lt(r, x, 1), add(r, rough, lost), rough)
+
+
 def log_sigmoid(r: Record, input: Operand) -> Node:
-    rest = log(r, add(r, exp(r, neg(r, absolute(r, input))), 1))
-    return sub(r, minimum(r, input, 0.0), rest)
+    x = r.cast(input, FLOAT)
+    rest = add(r, *_log1p_in_parts(r, exp(r, neg(r, absolute(r, x)))))
+    return sub(r, minimum(r, x, 0.0), rest)
+
+
+def softplus(
+    r: Record, input: Operand, beta: float = 1, threshold: float = _SOFTPLUS_IS_LINEAR
+) -> Node:
+    scaled = input if beta == 1 else mul(r, r.cast(input, FLOAT), beta)
+    result = neg(r, log_sigmoid(r, neg(r, scaled)))
+    result = result if beta == 1 else div(r, result, beta)
+    if threshold >= _SOFTPLUS_IS_LINEAR:
+        return result
+    return where(r, lt(r, threshold, scaled), input, result)
 
 
 def gelu(r: Record, input: Operand, approximate: str = "none") -> Node:
     if approximate == "tanh":
         inner = mul(r, input, add(r, mul(r, mul(r, input, input), 0.044715), 1))
         step = tanh(r, mul(r, inner, math.sqrt(2 / math.pi)))
-    else:
+    elif approximate == "none":
         step = r.unary("erf", mul(r, input, math.sqrt(0.5)), FLOAT)
+    else:
+        refuse(f"gelu with approximate={approximate!r}")
     return mul(r, mul(r, input, 0.5), add(r, step, 1))
 
 
@@ -217,25 +289,28 @@ def silu(r: Record, input: Operand, inplace: bool = False) -> Node:
     return mul(r, input, sigmoid(r, input))
 
 
-def _kind_for(dtype: torch.dtype | None, otherwise: Operand) -> int:
+def _kind_for(dtype: object, otherwise: Operand) -> int:
     if dtype is None:
         return kind_of(otherwise)
     if dtype not in _KINDS:
-        refuse(f"a cast to {dtype}", "use bool, int32, int64 or a floating-point dtype")
+        refuse(f"a cast to {dtype}", "name a dtype such as torch.int64 or torch.float32")
     return _KINDS[dtype]
 
 
-def to(
-    r: Record, input: Operand, *targets: Any, dtype: torch.dtype | None = None, **_: Any
-) -> Node:
+def to(r: Record, input: Operand, *targets: Any, **options: Any) -> Node:
     """Devices mean nothing here, and every float has 32 bits."""
-    like = input
-    for target in targets:
-        if isinstance(target, torch.dtype):
+    dtype = None
+    for target in (*targets, *options.values()):
+        # `type` also takes a class of tensors, or its name.
+        if isinstance(target, (torch.dtype, type)) or (isinstance(target, str) and "." in target):
             dtype = target
-        elif isinstance(target, Node):
-            like = target
-    return r.cast(input, _kind_for(dtype, like))
+    return r.cast(input, _kind_for(dtype, input))
+
+
+def clone(r: Record, input: Operand, memory_format: object = None) -> Node:
+    if kind_of(input) == FLOAT and r.differentiable and not torch.is_grad_enabled():
+        refuse_own_derivative()
+    return r.cast(input, kind_of(input))
 
 
 def full_like(
@@ -250,10 +325,6 @@ def new_full(r: Record, input: Operand, size: Any, fill_value: Operand, **option
     return full_like(r, input, fill_value, **options)
 
 
-def _cast(kind: int) -> Operation:
-    return lambda r, input: r.cast(input, kind)
-
-
 OPERATIONS: dict[str, Operation] = {
     "add": add,
     "sub": sub,
@@ -262,7 +333,7 @@ OPERATIONS: dict[str, Operation] = {
     "floor_divide": floor_divide,
     "remainder": remainder,
     "pow": power,
-    "square": lambda r, input: mul(r, input, input),
+    "square": lambda r, input: power(r, input, 2),
     "reciprocal": lambda r, input: div(r, 1, input),
     "neg": neg,
     "abs": absolute,
@@ -273,6 +344,7 @@ OPERATIONS: dict[str, Operation] = {
     "clamp_min": lambda r, input, min: clamp(r, input, min),
     "clamp_max": lambda r, input, max: clamp(r, input, None, max),
     "where": where,
+    "Tensor.where": lambda r, input, condition, other: where(r, condition, input, other),
     "masked_fill": lambda r, input, mask, value: where(r, mask, full_like(r, input, value), input),
     "lt": lt,
     "le": le,
@@ -297,29 +369,37 @@ OPERATIONS: dict[str, Operation] = {
     "exp2": _function("exp2"),
     "log": log,
     "log2": _function("log2"),
-    "log1p": lambda r, input: log(r, add(r, input, 1.0)),
+    "log1p": log1p,
     "sqrt": sqrt,
     "rsqrt": lambda r, input: div(r, 1, sqrt(r, input)),
     "tanh": tanh,
     "erf": _function("erf"),
     "sigmoid": sigmoid,
     "log_sigmoid": log_sigmoid,
-    "softplus": lambda r, input: neg(r, log_sigmoid(r, neg(r, input))),
+    "softplus": softplus,
     "relu": relu,
     "gelu": gelu,
     "silu": silu,
     "to": to,
-    "bool": _cast(BOOL),
-    "int": _cast(INT),
-    "long": _cast(LONG),
-    "float": _cast(FLOAT),
-    "clone": lambda r, input: r.cast(input, kind_of(input)),
+    "clone": clone,
     "full_like": full_like,
     "ones_like": lambda r, input, **options: full_like(r, input, 1, **options),
     "zeros_like": lambda r, input, **options: full_like(r, input, 0, **options),
     "new_full": new_full,
     "new_ones": lambda r, input, size, **options: new_full(r, input, size, 1, **options),
     "new_zeros": lambda r, input, size, **options: new_full(r, input, size, 0, **options),
+}
+
+# The methods that mean `to`, with the dtype that each implies.
+CASTS: dict[str, tuple[torch.dtype, ...]] = {
+    **dict.fromkeys(("to", "type", "type_as"), ()),
+    **dict.fromkeys(("half", "bfloat16", "float", "double"), (torch.float32,)),
+    "bool": (torch.bool,),
+    "byte": (torch.uint8,),
+    "char": (torch.int8,),
+    "short": (torch.int16,),
+    "int": (torch.int32,),
+    "long": (torch.int64,),
 }
 
 # Python's operators, without their underscores.
@@ -352,11 +432,6 @@ _SYNONYMS = {
     "greater": "gt",
     "greater_equal": "ge",
     "not_equal": "ne",
-    "type": "to",
-    "type_as": "to",
-    "half": "float",
-    "bfloat16": "float",
-    "double": "float",
     "contiguous": "clone",
     "positive": "clone",
     "__pos__": "clone",
@@ -376,7 +451,8 @@ IN_PLACE |= {"__idiv__": "div", **{f"{name}_": name for name in OPERATIONS if na
 REDUCTIONS: dict[str, tuple[Operation, int]] = {
     "any": (_logical("bit_or"), BOOL),
     "all": (_logical("bit_and"), BOOL),
-    "sum": (add, INT),
+    "sum": (add, LONG),
+    "dot": (add, INT),  # of the products
     "amin": (minimum, BOOL),
     "amax": (maximum, BOOL),
 }

@@ -8,6 +8,8 @@ from torch import Tensor
 # The types of a graph, in the order in which PyTorch promotes them.
 BOOL, INT, LONG, FLOAT = range(4)
 DTYPES = (torch.bool, torch.int32, torch.int64, torch.float32)
+# The integers that a graph holds as ints, and their bits.
+NARROW = {torch.uint8: 8, torch.int8: 8, torch.int16: 16}
 
 # Limits of the library's, which would else let a recording run on before it is refused.
 MOST_NODES = 256
@@ -36,10 +38,26 @@ def refuse(what: str, advice: str = "") -> NoReturn:
     )
 
 
+def refuse_own_derivative() -> NoReturn:
+    refuse(
+        "a custom autograd.Function, or other code that turns gradients off,",
+        "write it with PyTorch's own operations",
+    )
+
+
 class Node:
     def __init__(self, number: int, kind: int) -> None:
         self.number = number
         self.kind = kind
+
+
+class Narrow(Node):
+    """An int that has fewer bits in PyTorch, so that its arithmetic wraps around sooner."""
+
+    def __init__(self, number: int, dtype: torch.dtype) -> None:
+        self.number = number
+        self.kind = INT
+        self.dtype = dtype
 
 
 Number = bool | int | float
@@ -52,11 +70,19 @@ INDICES = (Node(1, INT), Node(2, INT), Node(3, INT), Node(4, INT))
 def kind_of(operand: Operand) -> int:
     if isinstance(operand, Node):
         return operand.kind
-    if isinstance(operand, bool):
-        return BOOL
+    if isinstance(operand, int) and type(operand) is not bool:
+        return INT if -(1 << 31) <= operand < 1 << 31 else LONG
     if isinstance(operand, (float, torch.SymFloat)):
         return FLOAT
-    return INT if -(1 << 31) <= operand < 1 << 31 else LONG
+    if isinstance(operand, (bool, torch.SymBool)):
+        return BOOL
+    if isinstance(operand, torch.SymInt):  # a size, on which to branch would limit an export
+        return INT
+    raise TypeError(f"an operand has type {type(operand).__name__}; expected a number or a tensor")
+
+
+def dtype_of(node: Node) -> torch.dtype:
+    return node.dtype if isinstance(node, Narrow) else DTYPES[node.kind]
 
 
 class Record:
@@ -81,10 +107,7 @@ class Record:
         if number == MOST_NODES:
             _refuse_size(MOST_NODES, "operations")
         if kind == FLOAT and self.differentiable and not torch.is_grad_enabled():
-            refuse(
-                "a custom autograd.Function, or other code that turns gradients off,",
-                "write it with PyTorch's own operations",
-            )
+            refuse_own_derivative()
         self.statements.append(statement)
         return Node(number, kind)
 
@@ -104,15 +127,25 @@ class Record:
         if kind == BOOL:
             return self.add("true" if operand else "false", BOOL)
         if kind != FLOAT:
-            return self.integer("int" if kind == INT else "long", int(operand), kind)
-        self.reals.append(operand * 1.0)
+            return self.integer("int" if kind == INT else "long", operand, kind)
+        self.reals.append(operand if isinstance(operand, float) else operand * 1.0)
         return self.add(f"real.{len(self.reals) - 1}", FLOAT)
 
-    def integer(self, name: str, value: int, kind: int) -> Node:
-        if kind == LONG and not -(1 << 63) <= value < 1 << 63:
-            refuse(f"the integer {value}", "it must fit in 64 bits")
-        self.integers.append(value)
+    def integer(self, name: str, value: Number, kind: int) -> Node:
+        if not isinstance(value, torch.SymInt):
+            end = 1 << 31 if kind == INT else 1 << 63
+            if not -end <= value < end:
+                refuse(f"the number {value}", f"it must fit in {DTYPES[kind]}")
+        self.integers.append(value if isinstance(value, (int, torch.SymInt)) else int(value))
         return self.add(f"{name}.{len(self.integers) - 1}", kind)
+
+    def wrapped(self, node: Node, dtype: torch.dtype) -> Narrow:
+        """An int's lowest bits, read as one of the NARROW dtypes."""
+        if dtype == torch.uint8:
+            return Narrow(self.binary("bit_and", node, 0xFF, INT).number, dtype)
+        spare = self.cast(32 - NARROW[dtype], INT)
+        raised = self.binary("shift_left", node, spare, INT)
+        return Narrow(self.binary("shift_right", raised, spare, INT).number, dtype)
 
     def position(self, place: int) -> Node:
         """An index along an axis that is read whole."""
@@ -124,7 +157,11 @@ class Record:
         slot = self._slot_of(tensor)
         name, kind = _LOADS[self.tensors[slot].dtype]
         inputs = ",".join([str(index.number) for index in indices])
-        return self.add(f"{name}.{slot}({inputs})" if indices else f"{name}.{slot}", kind)
+        node = self.add(f"{name}.{slot}({inputs})" if indices else f"{name}.{slot}", kind)
+        if kind != INT or tensor.dtype not in NARROW:
+            return node
+        signed = tensor.dtype != torch.uint8
+        return Narrow(node.number, tensor.dtype) if signed else self.wrapped(node, tensor.dtype)
 
     def _slot_of(self, tensor: Tensor) -> int:
         for slot, known in enumerate(self._originals):
@@ -134,13 +171,23 @@ class Record:
             _refuse_size(MOST_TENSORS, "captured tensors")
         if tensor.dim() > MOST_AXES:
             refuse(f"a tensor with {tensor.dim()} axes", f"at most {MOST_AXES} can be indexed")
+        if tensor.layout != torch.strided:
+            refuse(f"a tensor with the layout {tensor.layout}", "make it dense")
         self._originals.append(tensor)
         if tensor.dtype not in _LOADS:
-            if tensor.is_complex():
-                refuse(f"a tensor of dtype {tensor.dtype}")
-            tensor = tensor.float() if tensor.is_floating_point() else tensor.long()
+            tensor = _in_loaded_dtype(tensor)
         self.tensors.append(tensor if tensor.dim() > 0 else tensor.to(self.device))
         return len(self.tensors) - 1
+
+
+def _in_loaded_dtype(tensor: Tensor) -> Tensor:
+    if tensor.is_complex() or tensor.is_quantized:
+        refuse(f"a tensor of dtype {tensor.dtype}")
+    if tensor.is_floating_point():
+        return tensor.float()
+    if tensor.dtype == torch.uint8:
+        return tensor.view(torch.int8)
+    return tensor.int() if tensor.dtype in NARROW else tensor.long()
 
 
 def _refuse_size(limit: int, what: str) -> NoReturn:

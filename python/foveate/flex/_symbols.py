@@ -1,6 +1,7 @@
 """What a function gets in place of tensors. Each operation on a symbol adds to its record."""
 
 import dataclasses
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any, NoReturn
@@ -8,21 +9,27 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from foveate.flex._operations import IN_PLACE, OPERATIONS, REDUCTIONS, mul
+from foveate.flex._operations import CASTS, IN_PLACE, OPERATIONS, REDUCTIONS, mul, narrowed
 from foveate.flex._record import (
     BOOL,
-    DTYPES,
     FLOAT,
+    NARROW,
     Node,
     Record,
     RecordingError,
+    dtype_of,
     kind_of,
     refuse,
+    refuse_own_derivative,
 )
 
 _DOTS = ("dot", "inner", "matmul", "__matmul__", "__rmatmul__")
+OPERATORS = [x for x in (*OPERATIONS, *IN_PLACE, *_DOTS, "__getitem__") if x.startswith("__")]
 _NAMES_OF_AXIS = ("dim", "axis")
 _LONGEST_AXIS = 64
+_NUMBERS = (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)
+_SIMPLE = (Node, int, float)  # operands that need no reading, broadcasting or wrapping
+_APPLY = torch.autograd.Function.apply.__code__
 
 
 @dataclasses.dataclass
@@ -56,7 +63,7 @@ class Symbol:
     def dtype(self) -> torch.dtype:
         if isinstance(self.value, Lookup):
             return self.value.tensor.dtype
-        return DTYPES[(self.value if isinstance(self.value, Node) else self.value.elements[0]).kind]
+        return dtype_of(self.value if isinstance(self.value, Node) else self.value.elements[0])
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -64,21 +71,27 @@ class Symbol:
             return tuple([self.value.tensor.size(axis) for axis in self.value.open_axes()])
         return () if isinstance(self.value, Node) else (len(self.value.elements),)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type["Symbol"]:
+        """A custom autograd.Function asks whether each argument is a tensor, and so comes here.
+
+        Nothing else gives one away whose forward returns its argument, as one that scales or
+        reverses gradients does.
+        """
+        if (
+            sys._getframe(1).f_code is _APPLY
+            and self.record.differentiable
+            and self.dtype.is_floating_point
+        ):
+            refuse_own_derivative()
+        return Symbol
+
     @classmethod
     def __torch_function__(
         cls, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
     ) -> "Symbol":
-        kwargs = kwargs or {}
-        return call(_record_in([*args, *kwargs.values()]), func.__name__, args, kwargs)
-
-    def __getattr__(self, name: str) -> Callable[..., "Symbol"]:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        if not callable(getattr(Tensor, name, None)):
-            refuse(f"the attribute {name}")
-        if name == "where":  # The method has its condition second.
-            return lambda condition, other: call(self.record, name, (condition, self, other), {})
-        return lambda *args, **kwargs: call(self.record, name, (self, *args), kwargs)
+        record = _record_in([*args, *kwargs.values()] if kwargs else args)
+        return call(record, name_of(func), args, kwargs or {})
 
     def __iter__(self) -> Iterator["Symbol"]:
         if not self.shape:
@@ -111,16 +124,32 @@ def _operator(name: str) -> Callable[..., Symbol]:
             other = others[0]
             if type(other) is Symbol and other.record is record:
                 other = other.value
-            if type(other) in (Node, int, float):
+            if type(other) in _SIMPLE:
                 return Symbol(record, operation(record, value, other))
         return call(record, name, (self, *others), {})
 
     return apply
 
 
-for _name in (*OPERATIONS, *IN_PLACE, *_DOTS, "__getitem__"):
-    if _name.startswith("__"):
-        setattr(Symbol, _name, _operator(_name))
+def _attribute(name: str) -> object:
+    if not callable(getattr(Tensor, name)):
+        return property(lambda _: refuse(f"the attribute {name}"))
+    called = "Tensor.where" if name == "where" else name
+    return lambda self, *args, **kwargs: call(self.record, called, (self, *args), kwargs)
+
+
+def name_of(function: Any) -> str:
+    """What `call` knows one of PyTorch's functions or methods by."""
+    name: str = function.__name__
+    return "Tensor.where" if name == "where" and function is Tensor.where else name
+
+
+for _name in OPERATORS:
+    setattr(Symbol, _name, _operator(_name))
+# A __getattr__ would be shorter, but slows down every attribute.
+for _name in dir(Tensor):
+    if not _name.startswith("_") and not hasattr(Symbol, _name):
+        setattr(Symbol, _name, _attribute(_name))
 
 
 def call(record: Record, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Symbol:
@@ -128,28 +157,28 @@ def call(record: Record, name: str, args: Sequence[Any], kwargs: Mapping[str, An
     if name == "__getitem__":
         return Symbol(record, _indexed(record, args[0], args[1]))
     if name in IN_PLACE:
-        result = call(record, IN_PLACE[name], args, kwargs)
-        if not isinstance(args[0], Symbol):
-            refuse(f"changing a captured tensor in place, by {name},", "write x = x + y for x += y")
-        args[0].value = result.value
-        return args[0]
-    if name == "stack" and len(args) == 1:
-        return Symbol(record, Vector([single(record, item, "stack") for item in args[0]]))
-    if name in ("to", "type_as") and isinstance(args[-1], Tensor):
-        args = (*args[:-1], args[-1].dtype)
+        return _in_place(record, name, args, kwargs)
+    if name == "stack":
+        return Symbol(record, _stacked(record, args[0] if args else kwargs["tensors"]))
+    if name in CASTS:
+        targets = (*args[1:], *kwargs.values(), *CASTS[name])
+        targets = tuple([x.dtype if isinstance(x, (Symbol, Tensor)) else x for x in targets])
+        name, args, kwargs = "to", (args[0], *targets), {}
 
     operands = [_operand(record, argument) for argument in args]
     named = {key: _operand(record, x) for key, x in kwargs.items()} if kwargs else {}
     if name in ("min", "max") and len(args) == 1 and not kwargs:
         name = f"a{name}"
+    if name in _DOTS:
+        return Symbol(record, _reduced(record, "dot", _mapped(record, mul, operands, named)))
     if name in REDUCTIONS:
         if any(key not in _NAMES_OF_AXIS for key in named):
             refuse(f"{name} with {', '.join(named)}")
         return Symbol(record, _reduced(record, name, operands[0]))
-    if name in _DOTS:
-        return Symbol(record, _reduced(record, "sum", _mapped(record, mul, operands, named)))
-    if name in ("min", "max") and not (len(args) == 2 and isinstance(args[1], (Symbol, Tensor))):
-        refuse(f"{name} along an axis", f"use a{name}")
+    if name in ("min", "max"):
+        other = args[1] if len(args) == 2 else kwargs.get("other")
+        if not isinstance(other, (Symbol, Tensor)):
+            refuse(f"{name} along an axis", f"use a{name}")
     if name not in OPERATIONS:
         refuse(f"the operation {name}")
     try:
@@ -158,54 +187,88 @@ def call(record: Record, name: str, args: Sequence[Any], kwargs: Mapping[str, An
         raise RecordingError(f"{name} can't be recorded with these arguments: {error}") from error
 
 
+def _in_place(record: Record, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Symbol:
+    target, result = args[0], call(record, IN_PLACE[name], args, kwargs)
+    if isinstance(target, Tensor):
+        refuse(f"changing a captured tensor in place, by {name},", "write x = x + y for x += y")
+    if not isinstance(target, Symbol):  # Dynamo hands over `number += symbol` too.
+        return result
+    if target.dtype in NARROW:
+        result = call(record, "to", (result, target.dtype), {})
+    target.value = result.value
+    return target
+
+
+def _stacked(record: Record, items: Sequence[Any]) -> Vector:
+    nodes = [single(record, item, "an item of stack") for item in items]
+    kind = max([node.kind for node in nodes])
+    return Vector([narrowed(record, record.cast(node, kind), nodes) for node in nodes])
+
+
 def single(record: Record, value: Any, what: str) -> Node:
     """The one number that a value must be."""
     operand = _operand(record, value)
+    if isinstance(operand, Node):
+        return operand
     if isinstance(operand, Vector):
         if len(operand.elements) != 1:
             raise ValueError(f"{what} has {len(operand.elements)} elements; expected one")
         return operand.elements[0]
-    if not isinstance(operand, (Node, bool, int, float, torch.SymInt, torch.SymFloat)):
+    if not isinstance(operand, _NUMBERS):
         raise TypeError(f"{what} is {value!r}; expected a number")
     return record.cast(operand, kind_of(operand))  # type: ignore[arg-type]
 
 
 def _record_in(values: Sequence[Any]) -> Record:
     for value in values:
-        for item in value if isinstance(value, (tuple, list)) else (value,):
-            if isinstance(item, Symbol):
-                return item.record
+        if type(value) is Symbol:
+            return value.record
+        if isinstance(value, (tuple, list)):
+            for item in value:
+                if type(item) is Symbol:
+                    return item.record
     raise RecordingError("an index inside a slice or a nested list can't be recorded")
 
 
 def _operand(record: Record, value: Any) -> Any:
     """A node, a vector or a Python number. Anything else is an option, and stays as it is."""
-    if isinstance(value, Symbol):
+    if type(value) is Symbol:
         if value.record is not record:
             refuse("an index that was kept from another call")
-        value = value.value
-    elif isinstance(value, Tensor):
-        value = Lookup(value, [None] * value.dim())
-    elif not isinstance(value, (int, float)) and isinstance(value, Real):
+        return _read(record, value.value) if type(value.value) is Lookup else value.value
+    if type(value) in _SIMPLE:
+        return value
+    value = _plain(value)
+    return (
+        _read(record, Lookup(value, [None] * value.dim())) if isinstance(value, Tensor) else value
+    )
+
+
+def _plain(value: Any) -> Any:
+    """Turns the numbers of other libraries into Python's, or into tensors."""
+    if isinstance(value, (int, float, Symbol, Tensor)):
+        return value
+    if type(value).__module__ == "numpy":
+        # To Dynamo, NumPy's numbers are data.
+        number = value.ndim == 0 and not torch.compiler.is_dynamo_compiling()
+        return value.item() if number else torch.as_tensor(value)
+    if isinstance(value, Real):
         return int(value) if isinstance(value, Integral) else float(value)
-    return _read(record, value) if isinstance(value, Lookup) else value
+    return value
 
 
 def _read(record: Record, lookup: Lookup) -> Node | Vector:
     axes, tensor = lookup.open_axes(), lookup.tensor
-    long_axes = [axis for axis in axes if tensor.size(axis) != 1]
-    size = tensor.size(long_axes[0]) if long_axes else 1
-    if len(long_axes) > 1 or not 0 < size <= _LONGEST_AXIS:
+    shape = tuple([tensor.size(axis) for axis in axes])
+    size = shape[0] if len(shape) == 1 else 1
+    if not 0 < size <= _LONGEST_AXIS or any(other != 1 for other in shape if len(shape) > 1):
         refuse(
-            f"computing with a tensor of shape {tuple([tensor.size(axis) for axis in axes])}",
+            f"computing with a tensor of shape {shape}",
             f"index it down to one number, or to one axis of at most {_LONGEST_AXIS} to reduce",
         )
     elements = []
     for place in range(size):
-        indices = [
-            record.position(place if axis in long_axes else 0) if index is None else index
-            for axis, index in enumerate(lookup.indices)
-        ]
+        indices = [record.position(place) if x is None else x for x in lookup.indices]
         elements.append(record.load(tensor, indices))
     return Vector(elements) if axes else elements[0]
 
@@ -213,21 +276,24 @@ def _read(record: Record, lookup: Lookup) -> Node | Vector:
 def _mapped(
     record: Record, operation: Callable[..., Node], operands: list[Any], named: dict[str, Any]
 ) -> Node | Vector:
-    sizes = [len(x.elements) for x in (*operands, *named.values()) if isinstance(x, Vector)]
-    if not sizes:
+    given = [*operands, *named.values()]
+    for operand in given:
+        if type(operand) not in _SIMPLE:
+            break
+    else:
         return operation(record, *operands, **named)
+    sizes = [len(x.elements) for x in given if isinstance(x, Vector)]
+    if not sizes:
+        return narrowed(record, operation(record, *operands, **named), given)
     if any(size not in (1, max(sizes)) for size in sizes):
         raise ValueError(f"axes of sizes {sizes} don't broadcast")
-    return Vector(
-        [
-            operation(
-                record,
-                *[_element(x, place) for x in operands],
-                **{key: _element(x, place) for key, x in named.items()},
-            )
-            for place in range(max(sizes))
-        ]
-    )
+    elements = []
+    for place in range(max(sizes)):
+        own = [_element(x, place) for x in operands]
+        own_named = {key: _element(x, place) for key, x in named.items()}
+        result = operation(record, *own, **own_named)
+        elements.append(narrowed(record, result, [*own, *own_named.values()]))
+    return Vector(elements)
 
 
 def _element(operand: Any, place: int) -> Any:
@@ -242,23 +308,30 @@ def _reduced(record: Record, name: str, operand: Node | Vector) -> Node:
     result = record.cast(first, BOOL if name in ("any", "all") else max(first.kind, least))
     for element in rest:
         result = join(record, result, element)
-    return result
+    return narrowed(record, result, [first])
 
 
 def _indexed(record: Record, target: Any, given: Any) -> Node | Lookup | Vector:
-    keys = list(given) if isinstance(given, tuple) else [given]
-    if not isinstance(target, Symbol) and len(keys) == target.dim():
-        nodes = [key.value for key in keys if _is_whole_number(record, key)]
-        if len(nodes) == len(keys):  # the usual case, by a short cut
-            return record.load(target, nodes)
+    given = (given,) if type(given) is Symbol or not isinstance(given, tuple) else given
+    nodes = []
+    for key in given:
+        own = type(key) is Symbol and key.record is record
+        if own and type(key.value) is Node and BOOL < key.value.kind < FLOAT:
+            nodes.append(key.value)
+    if type(target) is not Symbol and len(nodes) == len(given) == target.dim():
+        return record.load(target, nodes)  # the usual case, by a short cut
+    keys = [_plain(key) for key in given]
     value = target.value if isinstance(target, Symbol) else Lookup(target, [None] * target.dim())
     if not isinstance(value, Lookup):
         keys = [key for key in keys if key is not Ellipsis]
         if not isinstance(value, Vector) or len(keys) != 1 or not isinstance(keys[0], int):
             refuse("indexing a result that is computed from the indices", "index its inputs")
+        _check_place(keys[0], len(value.elements))
         return value.elements[keys[0]]
 
     tensor, indices, axes = value.tensor, list(value.indices), value.open_axes()
+    if any(key is None or isinstance(key, list) for key in keys):
+        refuse("None or a list as an index")
     spare = len(axes) - len([key for key in keys if key is not Ellipsis])
     if spare < 0:
         raise IndexError(f"{len(keys)} indices are too many for a tensor with {len(axes)} axes")
@@ -277,17 +350,15 @@ def _indexed(record: Record, target: Any, given: Any) -> Node | Lookup | Vector:
     return lookup if lookup.open_axes() else _read(record, lookup)
 
 
-def _is_whole_number(record: Record, key: Any) -> bool:
-    own = isinstance(key, Symbol) and key.record is record
-    return own and isinstance(key.value, Node) and BOOL < key.value.kind < FLOAT
+def _check_place(place: int, size: int) -> None:
+    if not -size <= place < size:
+        raise IndexError(f"index {place} is outside an axis of size {size}")
 
 
 def _index(record: Record, key: Any, size: int) -> Node:
-    if key is None or isinstance(key, list):
-        refuse(f"the index {key!r}")
-    if isinstance(key, int) and not -size <= key < size:
-        raise IndexError(f"index {key} is outside an axis of size {size}")
+    if isinstance(key, int):
+        _check_place(key, size)
     index = single(record, key, "an index")
     if index.kind in (BOOL, FLOAT):
-        refuse(f"an index of dtype {DTYPES[index.kind]}", "cast it to an integer")
+        refuse(f"an index of dtype {dtype_of(index)}", "cast it to an integer")
     return index
