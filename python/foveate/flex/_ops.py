@@ -89,7 +89,7 @@ def save(
     ctx: Any, tensors: Sequence[Tensor], graph: Graph, operands: Operands, options: Options
 ) -> None:
     """`tensors` are q, k, v, the output and the LSE."""
-    ctx.graph, ctx.options = graph._replace(tensors=[], lists=[]), options
+    ctx.graph, ctx.options = graph.with_tensors([], []), options
     ctx.names, ctx.captured = tuple(operands), len(graph.tensors)
     ctx.save_for_backward(*tensors, *operands.values(), *graph.tensors, *graph.lists)
     ctx.set_materialize_grads(False)
@@ -101,7 +101,7 @@ def differentiate(
     """The gradients of q, k and v, and those of the graph's tensors as `wanted`."""
     q, k, v, out, lse, *saved = ctx.saved_tensors
     operands, saved = dict(zip(ctx.names, saved, strict=False)), saved[len(ctx.names) :]
-    graph = ctx.graph._replace(tensors=saved[: ctx.captured], lists=saved[ctx.captured :])
+    graph = ctx.graph.with_tensors(saved[: ctx.captured], saved[ctx.captured :])
     dout = torch.zeros_like(out) if dout is None else dout
     learned = [slot for slot, want in enumerate(wanted) if want]
     run = _passes.backward if direct else backward

@@ -25,6 +25,9 @@ class Graph(NamedTuple):
     lists: list[Tensor]  # none, the counts and indices of partial blocks, or those of full ones too
     block_size: Sequence[int]
 
+    def with_tensors(self, tensors: list[Tensor], lists: list[Tensor]) -> "Graph":
+        return Graph(self.text, tensors, self.integers, self.reals, lists, self.block_size)
+
     def native(self, like: Tensor, gradients: Sequence[Tensor | None] = ()) -> _native.Flex:
         text = self.text
         for slot, gradient in enumerate(gradients):
@@ -69,7 +72,7 @@ def backward(
 ) -> list[Tensor]:
     """Returns the gradients of the inputs, then of the graph's tensors at the `learned` slots."""
     out, lse = results
-    gradients = [allocate_like(x, x.size(3)) for x in inputs]
+    gradients = [_launch.poisoned(torch.empty_like(x)) for x in inputs]
     sums = [
         _launch.allocate(x, x.shape, torch.float32) if slot in learned else None
         for slot, x in enumerate(graph.tensors)
