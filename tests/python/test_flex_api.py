@@ -182,6 +182,12 @@ def test_a_tensor_that_changes_before_backward_is_noticed():
         out.sum().backward()
 
 
+def without_full_indices():
+    mask = causal_mask()
+    mask.full_kv_indices = None
+    return mask
+
+
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
@@ -191,6 +197,9 @@ def test_a_tensor_that_changes_before_backward_is_noticed():
         (lambda x: {"block_mask": causal_mask(40, 50)}, ValueError, "40 queries and 50 keys"),
         (lambda x: {"block_mask": x > 0}, TypeError, "expected a BlockMask"),
         (lambda x: {"return_lse": True, "return_aux": AuxRequest()}, ValueError, "at most one"),
+        (lambda x: {"return_aux": True}, TypeError, "expected an AuxRequest"),
+        (lambda x: {"query": x[..., :0]}, ValueError, "a dim of at least 1"),
+        (lambda x: {"block_mask": without_full_indices()}, ValueError, "both or neither"),
         (
             lambda x: {
                 "block_mask": flex.create_block_mask(variants.is_causal, 2, 3, 40, 40, "cpu")
@@ -207,7 +216,12 @@ def test_a_wrong_argument_is_named(change, error, message):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"), [((-1, 8), "Q_LEN is -1"), ((8, 8, "cpu", 0), "BLOCK_SIZE is 0")]
+    ("arguments", "message"),
+    [
+        ((-1, 8), "Q_LEN is -1"),
+        ((8, 8, "cpu", 0), "BLOCK_SIZE is 0"),
+        ((8, 8, "cpu", (1, 2, 3)), "one number or two"),
+    ],
 )
 def test_a_wrong_size_of_a_mask_is_named(arguments, message):
     with pytest.raises(ValueError, match=message):

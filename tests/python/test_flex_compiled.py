@@ -1,5 +1,6 @@
 """`flex_attention` under PyTorch's compilers and transforms, and in CUDA graphs."""
 
+import numpy as np
 import pytest
 import torch
 from torch.nn.attention.flex_attention import AuxRequest
@@ -65,6 +66,48 @@ def test_a_mask_made_inside_the_graph_for_changing_sizes():
         arguments = (torch.randn(2, 3, length, 8), width, torch.randn(3))
         assert torch.equal(traced(*arguments), attend(*arguments))
     assert len(graphs) == 1
+
+
+def test_changing_floats_and_lengths_in_a_score_compile_once(monkeypatch):
+    def attend(q, cap):
+        return flex.flex_attention(
+            q, q, q, lambda s, b, h, i, j: cap * torch.tanh(s / cap) + j / q.size(2) * np.sqrt(4)
+        )
+
+    monkeypatch.setattr(torch._dynamo.config, "error_on_recompile", True)
+    traced = compiled(attend, dynamic=True)
+    for length, cap in ((40, 1.5), (70, 0.3), (55, 30.0)):
+        q = torch.randn(2, 3, length, 8, generator=torch.manual_seed(length))
+        assert torch.equal(traced(q, cap), attend(q, cap))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_export_serves_any_length_that_a_function_reads(strict):
+    class Layer(torch.nn.Module):
+        def forward(self, q):
+            n = q.size(2)
+            return flex.flex_attention(q, q, q, lambda s, b, h, i, j: s + (j - i) % n / n + (n & j))
+
+    short, long = (torch.randn(1, 2, n, 8, generator=torch.manual_seed(n)) for n in (9, 30))
+    shapes = ({2: torch.export.Dim.DYNAMIC},)
+    program = torch.export.export(Layer(), (short,), dynamic_shapes=shapes, strict=strict)
+    assert torch.equal(program.module()(long), Layer()(long))
+
+
+def test_a_view_that_the_recorder_cannot_see_is_refused():
+    q = torch.ones(1, 1, 4, 8)
+    with pytest.raises(torch._dynamo.exc.TorchDynamoException, match="an attribute such as T"):
+        compiled()(q, q, q, lambda s, b, h, i, j: s.T)
+
+
+def test_a_function_may_break_the_graph():
+    def score_mod(score, b, h, i, j):
+        torch._dynamo.graph_break()
+        return score
+
+    q = torch.ones(1, 1, 4, 4)
+    traced = torch.compile(flex.flex_attention, backend="eager")
+    assert (traced(q, q, q, score_mod, return_aux=AuxRequest(max_scores=True))[1][1] == 2).all()
 
 
 def test_a_custom_derivative_is_not_lost_when_compiled():

@@ -58,11 +58,14 @@ def flex_attention(
     """
     if return_lse and return_aux is not None:
         raise ValueError("return_lse and return_aux are both given; expected at most one")
+    if return_aux is not None and not hasattr(return_aux, "max_scores"):
+        raise TypeError(f"return_aux is {return_aux!r}; expected an AuxRequest")
     inputs = _checked(query, key, value, enable_gqa)
     options = _options.make_options(scale, None, None, False, deterministic, None, dropout, splits)
+    graph = graph_of(inputs[0], inputs[1], score_mod, block_mask)
+    # Dynamo can't resume past a replaced tuple, as it must if a function breaks its graph.
     if return_aux is not None and return_aux.max_scores:
         options = options._replace(max_scores=True)
-    graph = graph_of(inputs[0], inputs[1], score_mod, block_mask)
     want_lse = return_lse or (return_aux is not None and return_aux.lse)
     out, lse, max_scores = _routing.attend(inputs, graph, options, want_lse)
     if return_aux is None:
@@ -80,31 +83,32 @@ def graph_of(
     record = Record(query.device)
     if score_mod is not None:
         _recording.record_score(record, score_mod, query if query.requires_grad else key)
-    tensors, lists, block_size = [*record.tensors], _NO_GRAPH.lists, _NO_GRAPH.block_size
+    lists, block_size = _NO_GRAPH.lists, _NO_GRAPH.block_size
     if block_mask is not None:
         lists = _block_masks.lists_of(block_mask, query.size(2), key.size(2))
         block_size = _block_masks.block_size_of(block_mask.BLOCK_SIZE)
         _recording.record_mask(record, block_mask.mask_mod)
-        tensors += [x.detach() if x.requires_grad else x for x in record.tensors[len(tensors) :]]
-    tensors = _block_masks.readable(tensors, query.numel() == 0 or key.numel() == 0)
-    return Graph(record.text(), tensors, record.integers, record.reals, lists, block_size)
+    without_scores = query.numel() == 0 or key.numel() == 0
+    return _recording.finished(record, without_scores, lists, block_size)
 
 
 def _checked(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[Tensor, ...]:
     named = {"query": query, "key": key, "value": value}
-    _operands.require_tensors(named)
     for name, tensor in named.items():
-        if tensor.is_nested or tensor.dim() != 4:
+        if isinstance(tensor, Tensor) and (tensor.is_nested or tensor.ndim != 4):
             shape = "is nested" if tensor.is_nested else f"has shape {tuple(tensor.shape)}"
             raise ValueError(f"{name} {shape}; expected (batch, heads, length, dim)")
-    if not enable_gqa and query.size(1) != key.size(1):
+    _operands.require_tensors(named)
+    batch, heads, _, dim = query.shape
+    if dim == 0:
+        raise ValueError(f"query has shape {tuple(query.shape)}; expected a dim of at least 1")
+    if not enable_gqa and heads != key.size(1):
         raise ValueError(
-            f"query has {query.size(1)} heads and key has {key.size(1)}; expected as many, or "
+            f"query has {heads} heads and key has {key.size(1)}; expected as many, or "
             "enable_gqa=True"
         )
     if torch._C._is_any_autocast_enabled():
         query, key, value = (_eager.autocast(x) for x in (query, key, value))
-    batch = query.size(0)
     if batch != 1 and key.size(0) == value.size(0) == 1:
         key, value = key.expand(batch, -1, -1, -1), value.expand(batch, -1, -1, -1)
     return query, key, value

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from foveate._call import _options
 from foveate.flex import _ops, _recording
-from foveate.flex._passes import Graph
 from foveate.flex._record import Record
 
 if TYPE_CHECKING:
@@ -50,8 +49,7 @@ def create_block_mask(
     like = torch.empty(0, device=device)
     record = Record(like.device)
     _recording.record_mask(record, mask_mod)
-    tensors = readable([x.detach() for x in record.tensors], 0 in (*planes, len_q, len_k))
-    graph = Graph(record.text(), tensors, record.integers, record.reals, [], sizes)
+    graph = _recording.finished(record, 0 in (*planes, len_q, len_k), [], sizes)
     shape = (*planes, -(-len_q // sizes[0]), -(-len_k // sizes[1]))
     states = _ops.classify(like, shape, len_q, len_k, graph)
     lists = [
@@ -77,19 +75,21 @@ def lists_of(block_mask: "BlockMask", len_q: int, len_k: int) -> list[Tensor]:
     counts, indices = block_mask.full_kv_num_blocks, block_mask.full_kv_indices
     if counts is not None and indices is not None:
         lists += [_with_axes(counts, 3), _with_axes(indices, 4)]
+    elif counts is not indices:
+        raise ValueError(
+            "block_mask has one of full_kv_num_blocks and full_kv_indices; expected both or neither"
+        )
     return lists
 
 
 def block_size_of(given: int | Sequence[int]) -> tuple[int, int]:
-    queries, keys = given if isinstance(given, (tuple, list)) else (given, given)
+    pair = given if isinstance(given, (tuple, list)) else (given, given)
+    if len(pair) != 2:
+        raise ValueError(f"BLOCK_SIZE is {given}; expected one number or two")
+    queries, keys = pair
+    if type(queries) is type(keys) is int and 0 < queries <= _WHOLE and 0 < keys <= _WHOLE:
+        return queries, keys  # the usual case, by a short cut
     return _options.at_least_one("BLOCK_SIZE", queries), _options.at_least_one("BLOCK_SIZE", keys)
-
-
-def readable(tensors: list[Tensor], without_scores: bool) -> list[Tensor]:
-    """The library wants an element in every tensor, even where there is no score to read it for."""
-    if not without_scores:
-        return tensors
-    return [x.new_zeros([1] * x.dim()) if x.numel() == 0 else x for x in tensors]
 
 
 def _count(name: str, value: int) -> int:
@@ -107,6 +107,6 @@ def _listed(chosen: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _with_axes(tensor: Tensor, rank: int) -> Tensor:
-    if tensor.dtype == torch.int64:
+    if tensor.dtype is torch.int64:
         tensor = tensor.int()
-    return tensor if tensor.dim() >= rank else tensor[(None,) * (rank - tensor.dim())]
+    return tensor if tensor.ndim >= rank else tensor[(None,) * (rank - tensor.dim())]

@@ -3,6 +3,7 @@
 That takes microseconds, and unlike a cache of functions it never misses a value that has changed.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,13 +12,16 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from foveate.flex import _symbols
-from foveate.flex._record import BOOL, FLOAT, INDICES, SCORE, Node, Record
+from foveate.flex._passes import Graph
+from foveate.flex._record import BOOL, FLOAT, INDICES, MOST_TENSORS, SCORE, Node, Record, refuse
 from foveate.flex._symbols import Symbol
 
 Function = Callable[..., Any]
 
 # Asked of a stand-in, these say the same as they would of its symbol.
 _QUESTIONS = ("__get__", "size", "dim", "numel", "is_floating_point")
+# Beside a number that may change, Dynamo may call these in place of a tensor's methods.
+_OPERATORS = {getattr(operator, x): x for x in _symbols.OPERATORS if hasattr(operator, x)}
 
 
 def record_score(record: Record, score_mod: Function, anchor: Tensor | None) -> None:
@@ -29,8 +33,45 @@ def record_score(record: Record, score_mod: Function, anchor: Tensor | None) -> 
 
 
 def record_mask(record: Record, mask_mod: Function) -> None:
+    first = len(record.tensors)
     result = _result_of(record, "mask_mod", mask_mod, INDICES, None)
     record.results.append(f"keep({record.cast(result, BOOL).number})")
+    for slot in range(first, len(record.tensors)):
+        if record.tensors[slot].requires_grad:
+            record.tensors[slot] = record.tensors[slot].detach()
+
+
+def finished(
+    record: Record, without_scores: bool, lists: list[Tensor], block_size: Sequence[int]
+) -> Graph:
+    if record.reals and torch.compiler.is_compiling():
+        _free_reals(record)
+    tensors = record.tensors
+    if without_scores:  # The library wants an element in every tensor, even if it reads none.
+        tensors = [x.new_zeros([1] * x.dim()) if x.numel() == 0 else x for x in tensors]
+    return Graph(record.text(), tensors, record.integers, record.reals, lists, block_size)
+
+
+def _free_reals(record: Record) -> None:
+    """For a compiler, which would compile an op anew for each value of a float that it is given.
+
+    So those that may change become tensors, while there is room for more.
+    """
+    from torch.fx.experimental import symbolic_shapes
+
+    if not hasattr(symbolic_shapes, "has_static_value"):  # in older releases
+        return
+    reals, record.reals = record.reals, []
+    for number, statement in enumerate([*record.statements]):
+        if not statement.startswith("real."):
+            continue
+        value = reals.pop(0)
+        if symbolic_shapes.has_static_value(value) or len(record.tensors) == MOST_TENSORS:
+            record.statements[number] = f"real.{len(record.reals)}"
+            record.reals.append(value)
+        else:
+            record.statements[number] = f"load_float32.{len(record.tensors)}"
+            record.tensors.append(torch.ones((), dtype=torch.float32, device=record.device) * value)
 
 
 def _result_of(
@@ -68,17 +109,16 @@ class _StandIns(TorchFunctionMode):
         self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        name = func.__name__
+        name = _OPERATORS[func] if func in _OPERATORS else _symbols.name_of(func)
         symbolic = [self._with_symbols(x) for x in args]
         named = {key: self._with_symbols(x) for key, x in kwargs.items()}
         if name in _QUESTIONS or not _has_symbol([*symbolic, *named.values()]):
             return func(*args, **kwargs)
-        if func is Tensor.where:  # The method has its condition second.
-            symbolic = [*symbolic[1:2], symbolic[0], *symbolic[2:]]
         return self._tensor_for(_symbols.call(self.record, name, symbolic, named))
 
     def _tensor_for(self, symbol: Symbol) -> Tensor:
-        tensor = torch.empty(symbol.shape, dtype=symbol.dtype, device=symbol.device)
+        filler = torch.nan if symbol.dtype.is_floating_point else 0  # shows if `data` reads it
+        tensor = torch.full(symbol.shape, filler, dtype=symbol.dtype, device=symbol.device)
         # Dynamo would inline a custom autograd.Function whose inputs need no gradient.
         if self.anchor is not None and symbol.dtype.is_floating_point:
             tensor = tensor + self.anchor[..., :0].sum().to(symbol.dtype)
@@ -93,6 +133,9 @@ class _StandIns(TorchFunctionMode):
             for tensor, symbol in self.pairs:
                 if tensor is value:
                     return symbol
+            base = value._base  # Dynamo makes these views without asking the mode.
+            if any(tensor is base for tensor, _ in self.pairs):
+                refuse("an attribute such as T")
         return value
 
 
