@@ -6,6 +6,8 @@ import re
 
 import pytest
 import torch
+from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
 
 import foveate
 from cache_oracle import assert_right
@@ -170,6 +172,25 @@ def test_another_step_or_kind_of_layer_is_refused(device, case, options, message
     with pytest.raises(ValueError, match=re.escape(message)):
         call.run(schedule=schedule, **options)
     assert_same_bits(call.storage, bits, "after the refusal")
+
+
+@pytest.mark.parametrize(
+    "mode",
+    [lambda: torch.device("cpu"), lambda: FlopCounterMode(display=False), forward_ad.dual_level],
+    ids=["default device", "dispatch mode", "forward mode"],
+)
+def test_under_a_mode_caches_that_start_elsewhere_are_refused(device, mode):
+    first = PAGED.call(device).arguments()
+    others = {
+        "the caches' start is unaligned, but was aligned": PAGED.but(layout="shifted").call(device),
+        "v_cache is a view of k_cache, but was apart": PAGED.but(latent=True).call(device),
+    }
+    with mode():
+        schedule = foveate.schedule(**first)
+        foveate.attention_with_cache(**first, schedule=schedule)
+        for message, call in others.items():
+            with pytest.raises(ValueError, match=message):
+                call.run(schedule=schedule)
 
 
 def expanded_slots(arguments):

@@ -16,6 +16,7 @@ _PLANES = ("mask", "bias")
 # The division of the work depends on these operands' layouts.
 _OUTLINED = ("page_table", "tail_mask", *_PLANES, *_operands.SCALES)
 _UNKNOWN = "unknown"  # a trait that agrees with any
+_TYPES_WITH_MEMORY = (Tensor, torch.nn.Parameter)
 
 # All that the host knows of a call. It is quick to make and compare, and `_traits` reads it.
 Call = tuple[Any, ...]
@@ -124,7 +125,9 @@ def _sequences(call: Call) -> int:
 
 def _addresses(k_cache: Tensor, v_cache: Tensor) -> tuple[bool, bool] | None:
     """Whether the caches start at one address, and on lines. Traced tensors have none."""
-    if not _eager.is_direct((k_cache, v_cache)):
+    if torch.compiler.is_compiling() or _eager.is_transformed():
+        return None
+    if any(type(x) not in _TYPES_WITH_MEMORY or x.is_meta for x in (k_cache, v_cache)):
         return None
     keys, values = k_cache.data_ptr(), v_cache.data_ptr()
     return keys == values != 0, (keys | values) % _layout.ALIGNMENT == 0
