@@ -148,6 +148,13 @@ def test_steps_padded_as_for_graphs(family, routes):
 
 
 @served
+def test_a_window_over_a_cache_that_keeps_every_key(routes):
+    layers = {"sliding_window": WINDOW, "layer_types": ["full_attention"] * 2}
+    assert_batches_like_eager(make_model("starcoder2", **layers))
+    assert routes["by_pages"] and routes["by_slots"] and routes["to_copy"]
+
+
+@served
 def test_latent_attention():
     model = make_model("deepseek_v3", **LATENT)
     if RELEASE > (5, 17):
@@ -219,11 +226,15 @@ def test_a_list_of_keys_fails_its_requests():
 
 @served
 @pytest.mark.parametrize(
-    ("family", "cause"),
-    [("bloom", "has no layer that calls"), ("lfm2", "mixes tokens outside attention, in Conv1d")],
+    ("family", "changes", "cause"),
+    [
+        ("bloom", {}, "has no layer that calls"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "outside attention, in Conv1d"),
+        ("llama", {"is_causal": False}, "has is_causal=False in its config"),
+    ],
+    ids=["bloom", "lfm2", "bidirectional"],
 )
-def test_unserved_models_are_refused(family, cause):
-    changes = {"layer_types": ["conv", "full_attention"]} if family == "lfm2" else {}
+def test_unserved_models_are_refused(family, changes, cause):
     with pytest.raises(NotImplementedError, match=cause):
         generate(make_model(family, **changes))
 

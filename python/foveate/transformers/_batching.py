@@ -90,6 +90,8 @@ def _check_model(model: Any) -> None:
     layers = [type(x) for x in model.modules() if not isinstance(x, transformers.PreTrainedModel)]
     if model.config.is_encoder_decoder:
         cause = "has cross-attention"
+    elif getattr(model.config.get_text_config(), "is_causal", True) is False:
+        cause = "has is_causal=False in its config"
     elif not _layers.any_dispatches(tuple(set(layers))):
         cause = "has no layer that calls transformers' attention interface"
     elif mixer := _layers.mixer_among(_layers.own_classes(model.get_decoder()), False):

@@ -23,6 +23,9 @@ def attend(
     _refuse_unserved(step, module, inputs, mask, keywords)
     q, k, v = (x[0].transpose(0, 1) for x in inputs)
     options = {name: keywords.options[name] for name in ("scale", "softcap", "sinks")}
+    # A config's `layer_types`, which lay out the cache, may call a layer with a window full.
+    if keywords.window is not None and keywords.window[0] >= 0:
+        options["window"] = (keywords.window[0], 0)
     layer = module.layer_idx if step.update is None else step.update.layer
     if layer in step.written:
         _refuse(module, f"attends twice with the cache of layer {layer}")
@@ -33,7 +36,8 @@ def attend(
     store = step.store_of(layer)
     _check_fit(module, store, k, v)
     if store.window is not None:
-        options["window"] = (store.window - 1, 0)
+        ring = (store.window - 1, 0)
+        options["window"] = min(ring, options.get("window", ring))
     if step.block_table is not None:
         return _attend_by_pages(step, store, q, k, v, options)[None]
     nothing_cached = step.reads[store.group].numel() == 0
