@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -267,6 +268,21 @@ def test_layers_out_of_reach_are_named():
     with pytest.warns(UserWarning, match="FluxAttnProcessor gives its block masks"):
         foveate.diffusers.enable(model)
     assert {x._attention_backend for x in model.attn_processors.values()} == {"flex"}
+
+
+def test_block_masks_still_reach_flex_attention_as_the_default_back_end(monkeypatch):
+    from diffusers.models import attention_dispatch
+    from diffusers.models.transformers.transformer_kandinsky import Kandinsky5Attention
+
+    layer, inputs = Kandinsky5Attention(8, 8), {"hidden_states": torch.zeros(1, 64, 8)}
+    foveate.diffusers.enable(layer)
+    assert launches(layer, inputs) == 1
+    flex = mock.Mock(return_value=torch.zeros(1, 1, 64, 8))  # The real one compiles for seconds.
+    monkeypatch.setattr(attention_dispatch.flex_attention, "flex_attention", flex)
+    sparse = {"sparse_params": {"sta_mask": torch.ones(1, 1, dtype=torch.bool), "P": 0.5}}
+    with diffusers.attention_backend("flex"):
+        assert launches(layer, inputs | sparse) == 0
+    assert flex.call_args.kwargs["block_mask"] is not None
 
 
 def test_a_call_that_no_back_end_serves_says_what_to_do():

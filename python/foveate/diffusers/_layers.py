@@ -32,6 +32,13 @@ def is_on_flex(processor: Any) -> bool:
     return getattr(processor, "_attention_backend", None) == "flex"
 
 
+def keeps_its_back_end(processor: Any) -> bool:
+    """Only FlexAttention takes a block mask, and diffusers' default may be what selects it."""
+    kind: type = type(processor)
+    follows_default = processor._attention_backend is None
+    return is_on_flex(processor) or (follows_default and "BlockMask" in _names_in(kind))
+
+
 def why_unserved(layer: nn.Module) -> str:
     """Empty if all of its attention reaches Foveate."""
     processor = processor_of(layer)

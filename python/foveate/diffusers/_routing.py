@@ -88,7 +88,7 @@ def route(layer: nn.Module) -> None:
         # diffusers reads the signature, to learn which arguments a layer takes.
         layer.forward = functools.update_wrapper(wrapper, layer.forward)
     processor = _layers.processor_of(layer)
-    if hasattr(processor, "_attention_backend") and not _layers.is_on_flex(processor):
+    if hasattr(processor, "_attention_backend") and not _layers.keeps_its_back_end(processor):
         if processor._attention_backend != "native" or not hasattr(processor, _FORMER):
             setattr(processor, _FORMER, processor._attention_backend)
         dispatcher = importlib.import_module("diffusers.models.attention_dispatch")
