@@ -293,6 +293,8 @@ def test_unserved_caches_and_models_are_declined(configure):
     create = ATTENTION_BACKENDS["foveate"]
     with pytest.raises(NotImplementedError, match=r"--kv-cache-dtype .*e5m2"):
         create(make_runner(dtype=torch.float8_e5m2))
+    with pytest.raises(NotImplementedError, match=r"bfloat16 with a model in torch\.float32"):
+        create(make_runner(dtype=torch.bfloat16))
     runner = make_runner()
     runner.token_to_kv_pool.__class__ = NoOpMHATokenToKVPool
     with pytest.raises(NotImplementedError, match="the cache of NoOpMHATokenToKVPool"):

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from vllm.config import HiSparseConfig
 from vllm.model_executor.layers.attention import MLAAttention
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
@@ -133,6 +134,12 @@ def test_a_step_reads_no_value_on_the_host(config):
     q = tuple(torch.empty(TOKENS, HEADS, dim, device="meta") for dim in (RANK, ROTARY))
     cache = torch.empty(PAGES, PAGE, RANK + ROTARY, device="meta")
     assert layer.impl.forward_mqa(q, cache, metadata, layer)[0].shape == (TOKENS, HEADS, RANK)
+
+
+def test_a_cache_on_the_host_is_refused(config):
+    config.attention_config.hisparse_config = HiSparseConfig()
+    with pytest.raises(NotImplementedError, match="HiSparse keeps the cache on the host"):
+        make(config)
 
 
 def test_each_kind_of_model_is_told_its_back_end():

@@ -10,7 +10,6 @@ from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, MLATokenToKVPool
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
-_CACHE_DTYPES = (torch.bfloat16, torch.float16, torch.float32, *FP8)
 _SPECULATION = ("NONE", "EAGLE", "EAGLE3", "STANDALONE", "NGRAM")
 # An image's tokens see each other, which these models tell only to SGLang's own back ends.
 _TWO_WAY_IMAGES = {
@@ -67,8 +66,8 @@ def check_runner(runner: Any, trees: bool) -> None:
     for part in (pool.full_kv_pool, pool.swa_kv_pool) if hybrid else (pool,):
         if type(part) not in served:
             decline(f"the cache of {type(part).__name__}")
-        if part.dtype not in _CACHE_DTYPES or getattr(part, "is_quantized_kv_cache", False):
-            decline(f"--kv-cache-dtype {runner.kv_cache_dtype_str}")
+        if part.dtype not in (config.dtype, *FP8) or getattr(part, "is_quantized_kv_cache", False):
+            decline(f"--kv-cache-dtype {runner.kv_cache_dtype_str} with a model in {config.dtype}")
 
 
 def check_layer(layer: Any, extras: Mapping[str, Any]) -> None:

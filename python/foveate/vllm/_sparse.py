@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from vllm.config import VllmConfig
+from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.model_executor.layers.attention.sparse_mla_attention import SharedTopkIndicesBuffer
 from vllm.platforms import current_platform
 from vllm.v1.attention import backend as api
@@ -103,6 +103,11 @@ class FoveateSparseImpl(api.MLAAttentionImpl, SharedTopkIndicesBuffer):
             raise NotImplementedError(
                 f"this model's sparse attention has {' and '.join(asked)}, which "
                 "FOVEATE_MLA_SPARSE doesn't serve; select another attention back end"
+            )
+        if get_current_vllm_config().attention_config.hisparse_config is not None:
+            raise NotImplementedError(
+                "HiSparse keeps the cache on the host, which FOVEATE_MLA_SPARSE doesn't serve; "
+                "select another attention back end"
             )
         self.num_heads, self.head_size, self.scale = num_heads, head_size, float(scale)
         self.kv_cache_dtype, self.kv_lora_rank = kv_cache_dtype, kv_lora_rank
