@@ -71,8 +71,10 @@ def test_one_capture_serves_later_steps(config, cache_dtype):
             layer.impl.do_kv_cache_update(
                 latent[:, 0], rotary, written, buffers.slots, cache_dtype, layer._k_scale
             )
-            halves = packed(q, step).split([RANK, ROTARY], -1)
-            out, _ = layer.impl.forward_mqa(halves, read, metadata, layer)
+            queries = packed(q, step)
+            if step is not STEPS[1]:  # Kimi K3's layer passes them whole.
+                queries = queries.split([RANK, ROTARY], -1)
+            out, _ = layer.impl.forward_mqa(queries, read, metadata, layer)
             parts = [
                 plain_attention(q[i, first:end], stored[i, :end], stored[i, :end, :, :RANK], SCALE)
                 for i, (first, end) in enumerate(step)

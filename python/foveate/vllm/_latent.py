@@ -159,13 +159,10 @@ class FoveateMLAImpl(mla.MLACommonImpl):
         if self.kv_cache_dtype in FP8_CACHES:
             dtype = current_platform.fp8_dtype()
         page = q.new_zeros((1, page_size, self.head_size), dtype=dtype)
+        totals = q.new_full((1,), self.dcp_world_size, dtype=torch.int32)
+        options = {} if self.dcp_world_size == 1 else self._on_this_rank(totals)
         cache = self._cache(layer, page)
-        if self.dcp_world_size == 1:
-            parts = q[..., : self.kv_lora_rank], q[..., self.kv_lora_rank :]
-            self.attention.warm_up_over_cache(parts, cache, causal)
-        else:  # vLLM joins the parts, to gather them from all ranks.
-            totals = q.new_full((1,), self.dcp_world_size, dtype=torch.int32)
-            self.attention.warm_up_over_cache(q, cache, causal, **self._on_this_rank(totals))
+        self.attention.warm_up_over_cache(self._in_parts(q), cache, causal, **options)
 
     def forward_mqa(
         self,
@@ -183,12 +180,18 @@ class FoveateMLAImpl(mla.MLACommonImpl):
             attn_metadata.causal,
             step.schedules,
         )
-        cache = self._cache(layer, kv_c_and_k_pe_cache)
+        q, cache = self._in_parts(q), self._cache(layer, kv_c_and_k_pe_cache)
         if self.dcp_world_size == 1:
             return self.attention.over_cache(q, cache, requests), None
         options = self._on_this_rank(step.dcp_tot_seq_lens)
         out, lse = self.attention.over_cache(q, cache, requests, **options)
         return out, lse.T
+
+    def _in_parts(self, q: Queries) -> Queries:
+        """Some of vLLM's layers join them, and whole queries would take kernels of their own."""
+        if isinstance(q, Tensor):
+            return q[..., : self.kv_lora_rank], q[..., self.kv_lora_rank :]
+        return q
 
     def _on_this_rank(self, totals: Tensor) -> dict[str, Any]:
         """A single query sees all of a rank's keys, wherever they stand."""
