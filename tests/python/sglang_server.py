@@ -41,7 +41,11 @@ def make_pool(kind, page_size, dtype):
 
 
 def make_runner(kind="dense", page_size=1, dtype=torch.float32):
-    config = {"is_encoder_decoder": False, "is_local_attention_model": False, "dtype": torch.float32}
+    config = {
+        "is_encoder_decoder": False,
+        "is_local_attention_model": False,
+        "dtype": torch.float32,
+    }
     config |= dict.fromkeys(("hf_config", "hf_text_config"), LlamaConfig())
     return SimpleNamespace(
         model_config=SimpleNamespace(context_len=CONTEXT, is_multimodal=False, **config),

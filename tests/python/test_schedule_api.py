@@ -354,6 +354,10 @@ def test_bad_arguments_beside_a_schedule(function):
         function(**PAGED.call("meta").arguments(), schedule=schedule)
     with pytest.raises(TypeError, match="v_cache has type list"):
         function(**arguments | {"v_cache": []}, schedule=schedule)
+    with pytest.raises(TypeError, match="page_table has type list"):
+        function(**arguments | {"page_table": [[0]]}, schedule=schedule)
+    with pytest.raises(TypeError, match=r"cache_seqlens .*; expected an int32 tensor"):
+        function(**arguments | {"cache_seqlens": [90, 20, 35]}, schedule=schedule)
     with pytest.raises(TypeError, match="unexpected keyword argument 'windows'"):
         function(**arguments, windows=(3, 0), schedule=schedule)
 

@@ -62,14 +62,16 @@ def call_of(
         outlines = {
             name: (x.shape, x.stride(), x.dtype)
             for name in _OUTLINED
-            if name in operands and isinstance(x := operands[name], Tensor)
+            if name in operands
+            and (isinstance(x := operands[name], Tensor) or name not in _operands.SCALES)
         }
         layouts = (k_cache.stride(), v_cache.stride(), outlines, _addresses(k_cache, v_cache))
         # Dynamo would compile anew for each value in a named tuple that it compares.
         return shapes, new_shape, q.dtype, k_cache.dtype, tuple(operands), tuple(options), layouts
     except (AttributeError, RuntimeError):
         _operands.require_tensors(_operands.given(k=new) | {"q": q, "k_cache": k_cache})
-        _operands.require_tensors({"v_cache": v_cache, "cache_seqlens": operands["cache_seqlens"]})
+        others = {name: x for name, x in operands.items() if name not in _operands.SCALES}
+        _operands.require_tensors({"v_cache": v_cache} | others)
         raise
 
 

@@ -1,6 +1,7 @@
 """Attention over a KV cache: straight to the library, or through its registered ops."""
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -27,6 +28,10 @@ TAIL = _schema.Tail(
 
 def same_lengths(length: int, q: Tensor, cu_seqlens_q: Tensor | None) -> Tensor:
     """A `cache_seqlens` that gives every sequence this length."""
+    if not isinstance(length, (int, torch.SymInt, Integral)):
+        raise TypeError(
+            f"cache_seqlens has the value {length!r}; expected an int32 tensor, or one integer"
+        )
     length = _options.integer("cache_seqlens", length)
     if not 0 <= length <= LARGEST_INT32:
         raise ValueError(f"cache_seqlens is {length}; expected a length that fits int32")
