@@ -6,6 +6,8 @@ import re
 
 import pytest
 import torch
+from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
 
 import foveate
 from cache_oracle import assert_right
@@ -172,6 +174,25 @@ def test_another_step_or_kind_of_layer_is_refused(device, case, options, message
     assert_same_bits(call.storage, bits, "after the refusal")
 
 
+@pytest.mark.parametrize(
+    "mode",
+    [lambda: torch.device("cpu"), lambda: FlopCounterMode(display=False), forward_ad.dual_level],
+    ids=["default device", "dispatch mode", "forward mode"],
+)
+def test_under_a_mode_caches_that_start_elsewhere_are_refused(device, mode):
+    first = PAGED.call(device).arguments()
+    others = {
+        "the caches' start is unaligned, but was aligned": PAGED.but(layout="shifted").call(device),
+        "v_cache is a view of k_cache, but was apart": PAGED.but(latent=True).call(device),
+    }
+    with mode():
+        schedule = foveate.schedule(**first)
+        foveate.attention_with_cache(**first, schedule=schedule)
+        for message, call in others.items():
+            with pytest.raises(ValueError, match=message):
+                call.run(schedule=schedule)
+
+
 def expanded_slots(arguments):
     cache = arguments["k_cache"]
     return {"k_cache": cache[:, :1].expand_as(cache)}
@@ -333,6 +354,10 @@ def test_bad_arguments_beside_a_schedule(function):
         function(**PAGED.call("meta").arguments(), schedule=schedule)
     with pytest.raises(TypeError, match="v_cache has type list"):
         function(**arguments | {"v_cache": []}, schedule=schedule)
+    with pytest.raises(TypeError, match="page_table has type list"):
+        function(**arguments | {"page_table": [[0]]}, schedule=schedule)
+    with pytest.raises(TypeError, match=r"cache_seqlens .*; expected an int32 tensor"):
+        function(**arguments | {"cache_seqlens": [90, 20, 35]}, schedule=schedule)
     with pytest.raises(TypeError, match="unexpected keyword argument 'windows'"):
         function(**arguments, windows=(3, 0), schedule=schedule)
 
