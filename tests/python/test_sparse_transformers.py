@@ -109,6 +109,31 @@ def test_a_converted_model_keeps_its_parameters_and_can_go_back():
     assert torch.equal(again(**batch)[0], eager(**batch)[0])
 
 
+def hook_as_accelerate_does(module):
+    module._old_forward = module.forward
+    module.forward = lambda *args, **kwargs: module._old_forward(*args, **kwargs)
+
+
+def unhook_as_accelerate_does(module):
+    module.forward = module.forward
+
+
+@pytest.mark.parametrize("hook", [hook_as_accelerate_does, unhook_as_accelerate_does])
+def test_a_model_with_a_device_map(hook):
+    model = copy.deepcopy(eager_model(DEEPSEEK)).apply(hook)
+    foveate.transformers.use_sparse_attention(model)
+    models.assert_like_eager(model, make_batch("left"), eager_model(DEEPSEEK))
+
+
+def test_a_replaced_forward_is_refused_before_any_change():
+    model = copy.deepcopy(eager_model(DEEPSEEK))
+    indexer = model.model.layers[-1].self_attn.indexer
+    indexer.forward = functools.partial(indexer.forward)
+    with pytest.raises(ValueError, match="DeepseekV32Indexer whose forward has been replaced"):
+        foveate.transformers.use_sparse_attention(model)
+    assert not any(map(_sparse_layers.is_linear, model.modules()))
+
+
 def test_autocast():
     model, eager = pair(DEEPSEEK)
     with torch.autocast("cpu", torch.bfloat16):

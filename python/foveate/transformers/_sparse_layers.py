@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from foveate._sparse import sparse_attention
-from foveate.transformers import _calls, _patterns, _sparse_indexer
+from foveate.transformers import _calls, _classes, _patterns, _sparse_indexer
 from foveate.transformers._keywords import Keywords
 from foveate.transformers._masks import LazyMask
 from foveate.transformers._patterns import Pattern
@@ -56,10 +56,9 @@ def convert(model: torch.nn.Module) -> list[Any]:
         for x in model.modules()
         if is_linear(x) or (_is_known(x) and hasattr(x, "expand_kv") and _attends_by_lists(x))
     ]
-    for layer in layers:
-        for module in (layer, layer.indexer):
-            if _is_known(module):
-                module.__class__ = _linear_class(type(module).__name__)
+    modules = [x for layer in layers for x in (layer, layer.indexer) if _is_known(x)]
+    classes = {x: _linear_class(type(x).__name__) for x in modules}
+    _classes.change_classes(classes, "use_sparse_attention")
     return layers
 
 
