@@ -81,20 +81,41 @@ def test_checkpointed_layers():
     models.assert_like_eager(model, make_batch("left"), eager, use_cache=False)
 
 
-def test_an_adapter_on_the_expansion_counts():
-    class Adapted(torch.nn.Module):
-        def __init__(self, base):
-            super().__init__()
-            self.base, self.weight = base, base.weight
-            self.gain = torch.nn.Parameter(torch.linspace(0.5, 2, base.out_features))
+class Adapted(torch.nn.Module):
+    def __init__(self, base):
+        super().__init__()
+        self.base, self.weight = base, base.weight
+        self.gain = torch.nn.Parameter(torch.linspace(0.5, 2, base.out_features))
+        self.shift = torch.nn.Parameter(torch.linspace(-1, 1, base.out_features))
 
-        def forward(self, x):
-            return self.base(x) * self.gain
+    def forward(self, x):
+        return self.base(x) * self.gain + self.shift
 
-    eager = copy.deepcopy(eager_model(DEEPSEEK))
-    for layer in [x for x in eager.modules() if hasattr(x, "kv_b_proj")]:
-        layer.kv_b_proj = Adapted(layer.kv_b_proj)
-    models.assert_like_eager(converted(eager), make_batch("full"), eager)
+
+def adapt(layer, how):
+    base = layer.kv_b_proj
+    if how == "wrapper":
+        layer.kv_b_proj = Adapted(base)
+    elif how == "bias":
+        base.bias = Adapted(base).shift
+    elif how == "hook":
+        base.register_forward_pre_hook(lambda _, inputs: 2 * inputs[0])
+    else:
+        base.forward = lambda x: 2 * torch.nn.Linear.forward(base, x)
+
+
+@pytest.mark.parametrize(
+    ("family", "how"),
+    [
+        *((DEEPSEEK, how) for how in ("wrapper", "bias", "hook", "forward")),
+        *((family, "wrapper") for family in LATENT if family == "hy_v4"),  # It has sinks.
+    ],
+)
+def test_an_adapter_on_the_expansion_counts(family, how):
+    model, eager = (copy.deepcopy(x) for x in pair(family))
+    for layer in [x for x in (*model.modules(), *eager.modules()) if hasattr(x, "kv_b_proj")]:
+        adapt(layer, how)
+    models.assert_like_eager(model, make_batch("left"), eager)
 
 
 def test_a_converted_model_keeps_its_parameters_and_can_go_back():

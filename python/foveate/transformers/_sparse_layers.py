@@ -68,13 +68,27 @@ def attend(layer: Any, query: Tensor, latents: Tensor, keywords: Keywords) -> Te
         raise _refusal(layer, "attention_dropout or output_attentions")
     assert keywords.lists is not None
     rank, plain = layer.kv_lora_rank, layer.qk_nope_head_dim
-    expansion = _matrix_of(layer.kv_b_proj, rank, query).unflatten(0, (query.size(1), -1))
+    matrix, bias = _matrix_and_bias(layer.kv_b_proj, rank, query)
+    expansion = matrix.unflatten(0, (query.size(1), -1))
     folded = torch.einsum("bhqn,hnr->bqhr", query[..., :plain], expansion[:, :plain])
     q = torch.cat((folded, query[..., plain:].transpose(1, 2).to(folded.dtype)), -1)
     indices = keywords.lists.entries.transpose(1, 2).to(q.device)
-    options = {x: keywords.options[x] for x in ("scale", "softcap", "sinks", "deterministic")}
-    sums = sparse_attention(q, latents.transpose(1, 2), rank, indices, **options)
-    return torch.einsum("bqhr,hvr->bqhv", sums, expansion[:, plain:])
+    options = {x: keywords.options[x] for x in ("scale", "softcap", "deterministic")}
+    sinks = keywords.options["sinks"]
+    options |= {"sinks": sinks if bias is None else None, "return_lse": True}
+    sums, lse = sparse_attention(q, latents.transpose(1, 2), rank, indices, **options)
+    out = torch.einsum("bqhr,hvr->bqhv", sums, expansion[:, plain:])
+    if bias is None:
+        return out
+
+    # The keys' bias moves all of a row's scores alike, so only a sink notices it.
+    bias, blind = bias.unflatten(0, (query.size(1), -1)), lse.isneginf()
+    share = ~blind
+    if sinks is not None:
+        shift = (query[..., :plain].float() * bias[:, None, :plain]).sum(-1) * options["scale"]
+        share = share * torch.sigmoid(lse.masked_fill(blind, 0) + shift - sinks[:, None])
+    shared: Tensor = (out + bias[:, plain:]) * share.mT[..., None]
+    return shared.to(out.dtype)
 
 
 class _Attention(torch.nn.Module):
@@ -174,14 +188,17 @@ def _refusal(layer: torch.nn.Module, what: str) -> NotImplementedError:
     )
 
 
-def _matrix_of(projection: Any, columns: int, like: Tensor) -> Tensor:
-    """An adapter, a quantised layer or an offloaded one shows its matrix only by running."""
-    plain = type(projection) is torch.nn.Linear and not projection._forward_hooks
+def _matrix_and_bias(projection: Any, columns: int, like: Tensor) -> tuple[Tensor, Tensor | None]:
+    """An adapter, a quantised layer or a hooked one shows them only by running."""
+    hooked = (
+        projection._forward_hooks or projection._forward_pre_hooks or "forward" in vars(projection)
+    )
     if (
-        plain
+        type(projection) is torch.nn.Linear
+        and not hooked
         and type(projection.weight) is torch.nn.Parameter
         and projection.weight.device == like.device
     ):
-        return projection.weight
-    matrix: Tensor = projection(torch.eye(columns, dtype=like.dtype, device=like.device)).T
-    return matrix
+        return projection.weight, projection.bias
+    rows = projection(torch.eye(columns + 1, columns, dtype=like.dtype, device=like.device))
+    return (rows[:-1] - rows[-1]).T, rows[-1]
