@@ -110,6 +110,15 @@ def test_gaps_are_right_or_refused(family):
         models.assert_like_eager(pair(family)[0], make_batch("holes"), pair(family)[1])
 
 
+@pytest.mark.parametrize("family", [x for x in FAMILIES if x in ("kolibri1_1", MINIMAX)])
+@pytest.mark.parametrize("kind", ["left", "holes"])
+def test_padding_in_a_static_cache_is_right_or_refused(family, kind):
+    model, eager = pair(family)
+    options = {"cache_implementation": "static", "eos_token_id": None}
+    with outcome(family, kind):
+        models.assert_generates_like_eager(model, make_batch(kind), eager, **options)
+
+
 @every_family
 @pytest.mark.parametrize("kind", ["ones", "left"])
 def test_generation(family, kind, monkeypatch):

@@ -75,14 +75,36 @@ def narrow_mask(mask: Tensor | None, lists: KeyLists, q: Tensor, k: Tensor) -> T
 
 def refuse_misread_padding(classes: _layers.Classes, mask: Any) -> None:
     """With any attention, real tokens would then depend on what the padding holds."""
-    if not isinstance(mask, Tensor) or mask.dim() != 2:
+    if mask is None:
         return
     for name in _layers.names_among(classes, tuple(_PADDED_SIDES)):
-        side, steps = _PADDED_SIDES[name], mask.bool().int().diff()
-        _documents.refuse(
-            (steps < 0 if side == "left" else steps > 0).any(),
-            f"{name} would give Foveate padding as keys; pad only on the {side}",
-        )
+        side = _PADDED_SIDES[name]
+        for steps in _steps_of_padding(mask):
+            _documents.refuse(
+                (steps < 0 if side == "left" else steps > 0).any(),
+                f"{name} would give Foveate padding as keys; pad only on the {side}",
+            )
+
+
+def _steps_of_padding(mask: Any, made: bool = False) -> list[Tensor]:
+    """1 where a token follows padding, and -1 where padding follows a token.
+
+    For a static cache, `generate` has already made the masks, perhaps one for each kind of layer.
+    """
+    if isinstance(mask, dict):
+        return [steps for each in mask.values() for steps in _steps_of_padding(each, True)]
+    if isinstance(mask, Tensor) and mask.dim() == 2:
+        if made:  # It holds counts, as `pattern_of_counts` reads them.
+            mask = mask.clamp_min(0).diff()
+        return [mask.bool().int().diff()]
+    pattern = getattr(mask, "pattern", None)
+    if pattern is None or pattern.padding is None:
+        return []
+    steps = pattern.padding.int().diff()
+    if pattern.lengths is None:
+        return [steps]
+    slots = torch.arange(1, steps.size(1) + 1, device=steps.device)
+    return [steps * (slots < pattern.lengths[:, None])]
 
 
 def expose_masks(model: type, implementation: str) -> None:
