@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import inspect
 import types
 
 import pytest
@@ -159,6 +160,15 @@ def test_checkpointed_layers_still_see_the_padding():
     model.gradient_checkpointing_enable()
     batch = make_batch("holes" if COUNTED else "right")
     models.assert_like_eager(model, batch, eager, use_cache=False)
+
+
+@has_minimax
+def test_a_layer_that_keeps_its_first_forward_still_sees_the_padding():
+    """So it does in a model that got a `device_map`, and then "foveate"."""
+    model, eager = copy.deepcopy(pair(MINIMAX)[0]), pair(MINIMAX)[1]
+    for attention in (layer.self_attn for layer in model.model.layers):
+        attention.forward = types.MethodType(inspect.unwrap(type(attention).forward), attention)
+    models.assert_like_eager(model, make_batch("right"), eager)
 
 
 def attend(mask, block=None, **lists):

@@ -121,17 +121,17 @@ def expose_masks(model: type, implementation: str) -> None:
 
 @functools.cache
 def _expose_mask(layer: Any, implementation: str) -> None:
-    original = layer.forward
+    """Not in `forward`: a layer that accelerate has already hooked would keep the old one."""
+    original = layer.__call__
 
-    @functools.wraps(original)
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         if self.config._attn_implementation == implementation:
             mask = args[2] if len(args) > 2 else kwargs.get("attention_mask")
             if isinstance(mask, Tensor) and mask.dim() == 2:
                 kwargs[COUNTS] = mask
         return original(self, *args, **kwargs)
 
-    layer.forward = forward
+    layer.__call__ = call
 
 
 def _check(name: str, entries: Any, query: Tensor, grouped: bool) -> None:
