@@ -1,13 +1,15 @@
 """Attention over each query's own list of keys, and the indexer that makes such lists."""
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from foveate._call import _eager, _operands, _options
-from foveate._torch import _sparse_ops, _top_keys_ops
+from foveate._torch import _cache, _sparse_ops, _top_keys_ops
 
 
 def sparse_attention(
@@ -50,7 +52,7 @@ def sparse_attention(
     options = _options.make_options(scale, None, None, causal, deterministic, softcap)
     block = _options.at_least_one("block", block)
     named: dict[str, Any] = {"q": q, "k": k, "indices": indices}
-    if not isinstance(v, (int, torch.SymInt)):
+    if not isinstance(v, (int, Integral, torch.SymInt)):
         named["v"] = v
     named |= _operands.given(sinks=sinks, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
     named |= _operands.given(seqlens_q=seqlens_q, seqlens_k=seqlens_k)
@@ -86,7 +88,7 @@ def top_keys(
     cu_seqlens_k: Tensor | None = None,
     seqlens_q: Tensor | None = None,
     seqlens_k: Tensor | None = None,
-    cache_seqlens: Tensor | None = None,
+    cache_seqlens: Tensor | int | None = None,
     cache_rows: Tensor | None = None,
     page_table: Tensor | None = None,
     total_seqlens: Tensor | None = None,
@@ -134,6 +136,8 @@ def top_keys(
         *(_options.integer("always", count) for count in always),
         bool(deterministic),
     )
+    if cache_seqlens is not None and not isinstance(cache_seqlens, Tensor):
+        cache_seqlens = _cache.same_lengths(cache_seqlens, q, cu_seqlens_q)
     named = {"q": q, "k": k} | _operands.given(
         weights=weights,
         key_factors=key_factors,
@@ -148,7 +152,8 @@ def top_keys(
     )
     named = _prepared(named, ("q", "k"))
     if not return_scores:
-        named = {name: x.detach() if x.requires_grad else x for name, x in named.items()}
+        dual = forward_ad._current_level >= 0
+        named = {name: x.detach() if dual or x.requires_grad else x for name, x in named.items()}
     elif k.dtype in _operands.FP8 or cache_seqlens is not None:
         _eager.refuse_derivatives(named, "scores over FP8 keys or a cache have no derivative")
 

@@ -1,5 +1,6 @@
 """Bad arguments of sparse attention and its indexer are named."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -16,6 +17,7 @@ FP8 = torch.float8_e4m3fn
     ("changes", "error", "message"),
     [
         ({"indices": None}, TypeError, "indices has type NoneType"),
+        ({"indices": LISTS.short()}, TypeError, "indices has dtype int16; expected int32 or int64"),
         ({"indices": LISTS.float()}, TypeError, "indices has dtype float32.* int32 or int64"),
         (
             {"indices": LISTS[0]},
@@ -109,6 +111,12 @@ def test_lists_over_a_cache(changes, error, message):
     arguments = {"q": Q, "k_cache": K, "v_cache": K + 1, "cache_seqlens": LENGTHS, "indices": LISTS}
     with pytest.raises(error, match=message):
         foveate.attention_with_cache(**arguments | changes)
+
+
+def test_integers_are_taken_as_in_the_dense_calls():
+    assert foveate.sparse_attention(Q, K, np.int64(4), LISTS).shape == (2, 3, 6, 4)
+    got, want = (foveate.top_keys(Q, K, None, 5, cache_seqlens=x) for x in (4, LENGTHS - 1))
+    assert torch.equal(got, want)
 
 
 def test_lists_take_no_schedule():

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import foveate
@@ -91,6 +92,15 @@ def test_autocast(use):
     assert_same_bits({"out": out.detach()}, both_passes(use, inputs), use.__name__)
 
 
+def test_q_rope_under_autocast_takes_the_caches_dtype():
+    q, k = (x.detach().half() for x in make_inputs())
+    rest = (k, k[..., :8], 9)
+    lists = foveate.top_keys(q, k, None, 4)
+    with torch.autocast("cpu", torch.bfloat16):
+        out = foveate.attention_with_cache(q[..., :8], *rest, q_rope=q[..., 8:], indices=lists)
+    assert torch.equal(out, foveate.attention_with_cache(q, *rest, indices=lists))
+
+
 def test_checkpointing():
     assert_same(lambda *x: checkpoint(training, *x, use_reentrant=False), training, make_inputs())
 
@@ -116,3 +126,15 @@ def test_a_second_derivative_is_refused():
     (dq,) = torch.autograd.grad(latent_by_count(q, k).sum(), q, create_graph=True)
     with pytest.raises(NotImplementedError, match="no second derivative"):
         dq.sum().backward()
+
+
+def test_forward_mode_passes_a_selection_and_is_refused_elsewhere():
+    q, k = (x.detach() for x in make_inputs())
+    lists = foveate.top_keys(q, k, None, 4)
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(q, q)
+        assert torch.equal(foveate.top_keys(dual, k, None, 4), lists)
+        with pytest.raises(NotImplementedError, match="q has a forward mode tangent"):
+            foveate.top_keys(dual, k, None, 4, return_scores=True)
+        with pytest.raises(NotImplementedError, match="q has a forward mode tangent"):
+            foveate.sparse_attention(dual, k, 8, lists)

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from foveate import _native
 from foveate._call import _launch, _layout
 from foveate._call._operands import Operands
@@ -36,7 +38,10 @@ class IndexerOptions(NamedTuple):
 
 def attend(tensors: Operands, options: AttentionOptions, only_checks: bool = False) -> None:
     """Runs one pass. The library gets no values that are the keys' first columns."""
-    k, v = tensors["k"], tensors.get("v")
+    k, v, dtype = tensors["k"], tensors.get("v"), tensors["indices"].dtype
+    if dtype not in (torch.int32, torch.int64):  # The binding would list the dense call's dtypes.
+        name = str(dtype).removeprefix("torch.")
+        raise TypeError(f"indices has dtype {name}; expected int32 or int64")
     if v is not None and v.data_ptr() == k.data_ptr() and _layout.is_first_columns(v, k):
         tensors = {name: tensor for name, tensor in tensors.items() if name != "v"}
     _run(_native.sparse_attention, tensors, options, only_checks)

@@ -100,6 +100,9 @@ def _joined(q: Tensor, q_rope: Tensor) -> Tensor:
             f"q_rope has shape {tuple(q_rope.shape)}; expected q's {tuple(q.shape)} "
             "but for the last size"
         )
+    if torch._C._is_any_autocast_enabled():
+        with torch.autocast("cpu", enabled=False):  # Its `cat` refuses the other 16-bit type.
+            return torch.cat((q, q_rope), -1)
     return torch.cat((q, q_rope), -1)
 
 
