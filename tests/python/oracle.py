@@ -69,8 +69,9 @@ def evaluate_rows(case, positions, q, k, v, dout, dlse, dtype, tangents=None, **
         results = _attend(case, positions, leaves, rules)
     else:
         with forward_ad.dual_level():
-            duals = {x: forward_ad.make_dual(leaves[x] * 1, tangents[x].to(dtype)) for x in leaves}
-            results = _attend(case, positions, duals, rules)
+            moved = leaves.keys() & tangents.keys()
+            duals = {x: forward_ad.make_dual(leaves[x] * 1, tangents[x].to(dtype)) for x in moved}
+            results = _attend(case, positions, leaves | duals, rules)
             for name in ("out", "lse"):
                 results[name], results[f"t{name}"] = forward_ad.unpack_dual(results[name])
 

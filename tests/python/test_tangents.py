@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from cases import EVERYTHING, dense, packed
-from harness import check, quick_if
+from harness import check, expect, quick_if, run
 from planes import Plane
 
 PLAIN = dense(2, 150, 300, tangents=True)
@@ -32,7 +32,8 @@ def test_the_tangents_are_right(planned, case):
 
 @pytest.mark.parametrize("kind", ["mean", "dominant key", "common move", "huge scores"])
 def test_tangents_whose_terms_nearly_cancel(backend, kind):
-    inputs = PLAIN.inputs(backend)
+    case = PLAIN.but(dtype=torch.bfloat16) if kind == "huge scores" else PLAIN  # too large for fp16
+    inputs = case.inputs(backend)
     if kind in ("mean", "common move"):
         inputs.v += 30
     if kind == "common move":  # which changes every score of a row alike, and so no weight
@@ -41,4 +42,28 @@ def test_tangents_whose_terms_nearly_cancel(backend, kind):
         inputs.q[..., 0], inputs.k[:, 77, :, 0] = 8, 10
     if kind == "huge scores":
         inputs.q[..., 0], inputs.k[..., 0] = 512, 1024
-    check(PLAIN, backend, inputs)
+    check(case, backend, inputs)
+
+
+@pytest.mark.parametrize("sinks", [False, pytest.param(True, marks=pytest.mark.quick)])
+def test_a_common_move_in_float32(planned, sinks):
+    case = dense(1, 40, 2500, heads=1, kv_heads=1, dtype=torch.float32, sinks=sinks, tangents=True)
+    inputs = case.inputs(planned)
+    inputs.v += 10
+    inputs.tangents["k"] += 8
+    inputs.tangents.pop("sinks", None)
+    results = run(case, inputs)
+    expect(case, inputs).assert_met_by({name: results[name] for name in ("tout", "tlse")})
+
+
+def test_the_error_of_a_long_row_is_that_of_a_shorter_one(backend):
+    """Tensor cores truncate as they add, and here the sums that cancel are large."""
+
+    def error(keys):
+        case = dense(1, 8, keys, heads=1, kv_heads=1, dtype=torch.float16, tangents=True)
+        inputs = case.inputs(backend)
+        inputs.v += 30
+        inputs.tangents["k"] += 2
+        return (run(case, inputs)["tout"] - expect(case, inputs).exact["tout"]).abs().max()
+
+    assert error(1 << 15) < 2 * error(1 << 12) + 1e-3

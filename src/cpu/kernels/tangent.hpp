@@ -1,7 +1,9 @@
 // Forward mode for a tile of query rows.
 //
 // With dS the logits' tangent and R = P * dS, the LSE's tangent is a row's sum of R, and the
-// output's is P dV + R V, less that sum times the output.
+// output's is P dV + R V, less that sum times the output. Those terms cancel what a row's dS have
+// in common, and an fp32 result would show their rounding. So there a first sweep over the keys
+// finds the sum, and the second takes it from each dS beforehand.
 #pragma once
 
 #include "cpu/kernels/decode.hpp"
@@ -19,6 +21,7 @@ class TangentTile {
         lanes_(scratch.take<LaneRules>(tiling.tile_rows / kPanel)),
         tops_(scratch.take(tiling.tile_rows)),
         log_sums_(scratch.take(tiling.tile_rows)),
+        centres_(scratch.take(tiling.tile_rows)),
         sums_(scratch.take(tiling.tile_rows)),
         ones_(scratch.take(kPanel)),
         keys_(scratch, kMostKeys, tiling.head_dim),
@@ -39,6 +42,20 @@ class TangentTile {
     const QueryRows& rows = task.rows;
     fill(ones_, kPanel, 1);
     for (int row = 0; row < rows.count; row += kPanel) start_panel(call, rows, row);
+    if (call.q.dtype == FOVEATE_FLOAT32) {
+      sweep(call, task, false);
+      for (int i = 0; i < rows.count; ++i) {
+        centres_[i] = total_of(call, rows, i);
+        sums_[i] = 0;
+      }
+    }
+    sweep(call, task, true);
+    for (int row = 0; row < rows.count; row += kPanel) finish_panel(call, rows, row);
+  }
+
+ private:
+  void sweep(const Call& call, const WeightsTask& task, bool with_values) const {
+    const QueryRows& rows = task.rows;
     const Range keys = rounded_out(task.keys, kMostKeys);
     for (int key = keys.begin; key < keys.end; key += kMostKeys) {
       const Range used{key, lesser(key + kMostKeys, task.keys.end)};
@@ -49,16 +66,18 @@ class TangentTile {
       };
       pack(keys_, call.k);
       pack(dk_, call.dk);
-      pack(values_, call.v);
-      pack(dv_, call.dv);
+      if (with_values) {
+        pack(values_, call.v);
+        pack(dv_, call.dv);
+      }
       for (int row = 0; row < rows.count; row += kPanel) {
-        if (!lanes_[row / kPanel].seen(call, tile).empty()) attend(call, task, row, tile);
+        if (lanes_[row / kPanel].seen(call, tile).empty()) continue;
+        score(call, task, row, tile);
+        if (with_values) add_values(call, row, tile);
       }
     }
-    for (int row = 0; row < rows.count; row += kPanel) finish_panel(call, rows, row);
   }
 
- private:
   void start_panel(const Call& call, const QueryRows& rows, int row) const {
     lanes_[row / kPanel].describe(call, rows, row, kPanel);
     weighted_.clear(row);
@@ -66,7 +85,7 @@ class TangentTile {
       const auto [top, log_sum] = normalizer_of(call, rows, i, kInfinity);
       tops_[i] = top == -kInfinity ? kInfinity : top;  // which makes the weights 0
       log_sums_[i] = log_sum;
-      sums_[i] = 0;
+      centres_[i] = sums_[i] = 0;
     }
     list_queries(call, call.q, rows, {row, row + kPanel}, list_);
     queries_.pack(row, call.q, list_, staging_);
@@ -74,7 +93,7 @@ class TangentTile {
     dq_.pack(row, call.dq, list_, staging_);
   }
 
-  void attend(const Call& call, const WeightsTask& task, int row, Range tile) const {
+  void score(const Call& call, const WeightsTask& task, int row, Range tile) const {
     const LaneRules& lanes = lanes_[row / kPanel];
     const int depth = in_units(call.k.width);
     if (task.decoded) {
@@ -86,6 +105,9 @@ class TangentTile {
     multiply<Update::kAccumulate>({dk_.from(0), queries_.at(row), ds_, tile.size(), depth}, ones_);
     if (call.dbias.tensor.data != nullptr) read_dbias(call, lanes, tile);
     weigh(call, rules_.start(call, lanes, tile, scores_.data), row, tile);
+  }
+
+  void add_values(const Call& call, int row, Range tile) const {
     const int columns = in_units(call.v.width);
     multiply<Update::kAccumulate>({dv_.from(0), scores_, weighted_.at(row), columns, tile.size()},
                                   ones_);
@@ -108,6 +130,7 @@ class TangentTile {
     const Floats scale = splat(call.scale);
     const Line top = load_line(tops_ + row);
     const Line log_sum = load_line(log_sums_ + row);
+    const Line centre = load_line(centres_ + row);
     const bool biased = call.dbias.tensor.data != nullptr;
     // Summed as the product will see them, so that what the values have in common cancels.
     const auto rounded = [](Floats logit, Floats r) FOVEATE_INLINE_LAMBDA {
@@ -125,6 +148,7 @@ class TangentTile {
         Line ds = load_line(ds_.row(key)) * Line{scale, scale};
         if (call.has_derivative) ds = ds * load_line(rules_.derivatives().row(key));
         if (biased) ds = plus(ds, load_line(dbias_.row(key)));
+        ds = ds - centre;
         p[i] = exponential_less(logit - top, log_sum);
         r[i] = {rounded(logit.low, p[i].low * ds.low), rounded(logit.high, p[i].high * ds.high)};
         sum = plus(sum, r[i]);
@@ -140,25 +164,30 @@ class TangentTile {
 
   FOVEATE_INLINE static Line plus(Line a, Line b) { return {a.low + b.low, a.high + b.high}; }
 
+  // The LSE's tangent, less the row's centre.
+  float total_of(const Call& call, const QueryRows& rows, int i) const {
+    if (tops_[i] == kInfinity) return 0;
+    if (!call.sinks.given()) return sums_[i];
+    const int head = query_at(call, rows, i).head;
+    const float dsink = call.dsinks.given() ? entry_of(call.dsinks, rows, head, 0) : 0;
+    const float sink = entry_of(call.sinks, rows, head, 0);
+    return sums_[i] + __builtin_expf(sink - tops_[i] - log_sums_[i]) * (dsink - centres_[i]);
+  }
+
   void finish_panel(const Call& call, const QueryRows& rows, int row) const {
     weighted_.unpack(row, staging_);
     const float boost = call.dropout.active() ? call.dropout.survivor_scale() : 1;
     for (int i = row; i < lesser(row + kPanel, rows.count); ++i) {
       const Query query = query_at(call, rows, i);
       const bool blind = tops_[i] == kInfinity;
-      float total = blind ? 0 : sums_[i];
-      if (!blind && call.dsinks.given()) {
-        const float sink = entry_of(call.sinks, rows, query.head, 0);
-        total += __builtin_expf(sink - tops_[i] - log_sums_[i]) *
-                 entry_of(call.dsinks, rows, query.head, 0);
-      }
+      const float total = total_of(call, rows, i);
       float* sums = staging_.row(i - row);
       read_restored(call, rows, query, out_);
       for (int column = 0; column < call.dout.width; ++column) {
         sums[column] = blind ? 0 : sums[column] * boost - total * out_[column];
       }
       write_row(call.dout, row_of(call.dout, rows, query), sums, 1);
-      if (call.dlse.data != nullptr) store(row_of(call.dlse, rows, query), total);
+      if (call.dlse.data != nullptr) store(row_of(call.dlse, rows, query), centres_[i] + total);
     }
   }
 
@@ -168,7 +197,8 @@ class TangentTile {
   LaneRules* lanes_;
   float* tops_;
   float* log_sums_;
-  float* sums_;  // of R
+  float* centres_;  // what is taken from each dS
+  float* sums_;     // of R
   float* ones_;
   KeyRows keys_;
   KeyRows dk_;

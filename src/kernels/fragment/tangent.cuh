@@ -2,6 +2,7 @@
 // and the output's is P dV + R V, less that sum times the output.
 #pragma once
 
+#include "kernels/fragment/carry.cuh"
 #include "kernels/fragment/logits.cuh"
 #include "kernels/fragment/lse_delta.cuh"
 #include "rules/residual.hpp"
@@ -12,6 +13,10 @@ namespace foveate::kernels {
 template <Variant kVariant>
 class Tangent {
  public:
+  // Those terms cancel what a row's dS have in common, and an fp32 result would show their
+  // rounding. So there a first sweep over the keys only weighs, and is followed by `centre`.
+  static constexpr bool kCentres = kVariant.element == Element::kFloat32;
+
   FOVEATE_DEVICE Tangent(const TangentOperands& operands, const schedule::WorkItem& item,
                          const Both<Row>& rows)
       : operands_(operands), item_(item), rows_(rows) {
@@ -27,6 +32,7 @@ class Tangent {
     apply_rules([&](Cell cell, float derivative) { ds.value[cell.index] *= derivative; });
     ds.each([&](float& x, Cell) { x *= scale; });
     if (kVariant.bias != Access::kNone && operands_.dbias.given()) add_bias(weights, ds, column);
+    if (kCentres) ds.each([&](float& x, Cell cell) { x -= centres_[cell.half()]; });
     recompute_weights(weights, logits.units(), ptx::any_lane(shifts_.large()), shifts_);
     const auto survivors = logits.template survivors<kColumns>(column);
     FOVEATE_UNROLL
@@ -39,6 +45,15 @@ class Tangent {
       ds.value[i + 1] = survivors.keep(Cell{i + 1}, r.high);
     }
     weights.each([&](float& x, Cell cell) { x = survivors.keep(cell, x); });
+  }
+
+  // From now on, the LSE's tangent is taken from each dS.
+  FOVEATE_DEVICE void centre() {
+    FOVEATE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      centres_[half] = total(half);
+      sums_[half] = 0;
+    }
   }
 
   // Turns the sums of some columns into the output's tangent, and says how to store that.
@@ -56,7 +71,8 @@ class Tangent {
       const Row& row = rows_[half];
       const bool has_keys = Normalizer(operands_.normalizers, row.position, row.used).has_keys();
       if (row.owned && first_column + thread_column() == 0 && operands_.dlse.data != nullptr) {
-        *operands_.dlse.at(row.position) = Finish(row, 1, has_keys).scaled(totals[half]);
+        const float dlse = kCentres ? centres_[half] + totals[half] : totals[half];
+        *operands_.dlse.at(row.position) = Finish(row, 1, has_keys).scaled(dlse);
       }
       return Finish(row, 1, has_keys);
     });
@@ -90,14 +106,16 @@ class Tangent {
     });
   }
 
+  // The LSE's tangent, less the row's centre.
   FOVEATE_DEVICE float total(int half) const {
     const Row& row = rows_[half];
     const float of_keys = quad_sum(sums_[half]);
-    if (!row.used || !operands_.dsinks.given()) return of_keys;
+    if (!row.used || !operands_.sinks.given()) return of_keys;
     const Normalizer found(operands_.normalizers, row.position, true);
-    const float sink = *operands_.sinks.at<float>(0, row.position.head);
-    return of_keys + found.weight_of(sink, operands_.normalizers) *
-                         *operands_.dsinks.at<float>(0, row.position.head);
+    const int head = row.position.head;
+    const float dsink = operands_.dsinks.given() ? *operands_.dsinks.at<float>(0, head) : 0;
+    return of_keys + found.weight_of(*operands_.sinks.at<float>(0, head), operands_.normalizers) *
+                         (dsink - centres_[half]);
   }
 
   FOVEATE_DEVICE float output_at(const Row& row, int column) const {
@@ -117,7 +135,40 @@ class Tangent {
   const schedule::WorkItem& item_;
   Both<Row> rows_;
   RowLseDelta shifts_{};
+  float centres_[2] = {};
   float sums_[2] = {};  // the thread's share
+};
+
+// Cuts a row's blocks of kKeys into runs, which are half as long as forward's: a key adds two
+// products.
+template <Element kElement, int kKeys>
+class TangentRuns {
+ public:
+  template <int kColumns>
+  FOVEATE_DEVICE void end_block(Fragment<kColumns>& sums, Carry<kColumns>& carry) {
+    if ((blocks_ + 1) % kBlocksARun == 0) {
+      join(sums, carry);
+      carry.keep(sums, Settled{});
+      sums.clear();
+    }
+    ++blocks_;
+  }
+
+  template <int kColumns>
+  FOVEATE_DEVICE void join(Fragment<kColumns>& sums, const Carry<kColumns>& carry) const {
+    if (blocks_ >= kBlocksARun) carry.add_to(sums, Settled{}, Units(1));
+  }
+
+ private:
+  static constexpr u32 kBlocksARun = keys_a_run(kElement) / (2 * kKeys);
+
+  // A softmax whose weights are final.
+  struct Settled {
+    FOVEATE_DEVICE static float top(int) { return 0; }
+    FOVEATE_DEVICE static float shrink_since(int, float, Units) { return 1; }
+  };
+
+  u32 blocks_ = 0;
 };
 
 }  // namespace foveate::kernels

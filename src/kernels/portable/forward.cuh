@@ -64,7 +64,7 @@ FOVEATE_DEVICE void attend(const ForwardParams& params, const WorkItem& item) {
   };
 
   each_block(common, item, [&](const Block& block, const Stage& stage) {
-    if ((kTruncates || kElement == Element::kFloat32) && starts_run(common, item, block)) {
+    if (kHasRuns && starts_run(common, item, block)) {
       each_stripe([&](int stripe) {
         add_carried(stripe);
         carry[stripe].keep(out[stripe], softmax[stripe]);

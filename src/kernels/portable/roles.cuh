@@ -29,6 +29,7 @@ constexpr schedule::TileShape kTileShape{kSide, kShape.rows(), kColumns, kConfig
 constexpr bool kDynamicMask = kVariant.key_intervals != Access::kNone;
 // NVIDIA's tensor cores do, as they add.
 constexpr bool kTruncates = wave::kWarps == 1 && kElement != Element::kFloat32;
+constexpr bool kHasRuns = kTruncates || kElement == Element::kFloat32;  // see Carry
 
 static_assert(!kDynamicMask || kShape.rows() <= rules::PackedKeyBlock::kSize);
 static_assert(kShape.warps % wave::kWarps == 0, "the warps of a wave take the same slice");

@@ -155,9 +155,10 @@ int matrix_instructions(const std::vector<char>& image, bool amd) {
   return count;
 }
 
-// What a thread of NVIDIA's forward kernel keeps in local memory on purpose: see carry.cuh.
+// What a thread of NVIDIA's forward and tangent kernels keeps in local memory: see carry.cuh.
 int carried_bytes(const Config& config) {
-  if (config.pass != kForward || config.variant.element == Element::kFloat32) return 0;
+  const bool carries = config.pass == kForward || config.pass == kTangent;
+  if (!carries || config.variant.element == Element::kFloat32) return 0;
   return config.shape.stripes * (2 * config.shape.slice_of(config.variant.value_dim) + 16);
 }
 

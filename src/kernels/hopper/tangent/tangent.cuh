@@ -88,12 +88,16 @@ class Consumer {
       logits_.enter(item.sequence, {{item.head, item.head}});
       const schedule::BandBlocks<kKeys> blocks{ptx::uniform(item.columns.begin), work.blocks()};
       sums_.clear();
+      kernels::TangentRuns<kElement, kKeys> runs;
+      kernels::Carry<padded(kVariant.value_dim)> carry;
 
       shared_.q_pipe.await(work.count());
       blocks.each([&](int key) {
         add_block(tangent, work.count(), key, key == blocks.first);
+        runs.end_block(sums_, carry);
         ++step_;
       });
+      runs.join(sums_, carry);
 
       const Both<kernels::Finish> finish = tangent.finish(sums_, 0, logits_.survivor_scale());
       kernels::store_rows<kElement, kVariant.value_dim>(params_.operands.dout, rows, sums_, finish);
