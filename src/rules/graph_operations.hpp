@@ -151,8 +151,16 @@ struct GraphOperations {
   FOVEATE_SHARED static float tanh(float a) { return Math::tanh(a); }
   FOVEATE_SHARED static float sigmoid(float a) { return Math::reciprocal(1 + exp(-a)); }
 
+  // Whole powers up to the 15th are multiplied out, and so exact if they fit a float. Of the higher
+  // ones, only those of a power of 2 can.
   FOVEATE_SHARED static float pow(float a, float b) {
-    const float size = b == 0 || abs(a) == 1 ? 1 : exp2(b * log2(abs(a)));
+    const auto whole = static_cast<int>(b > 0 ? lesser(b, 15.F) : 0);
+    float product = 1;
+    float square = abs(a);
+    for (int bit = 1; bit < 16; bit *= 2, square *= square) {
+      product *= (whole & bit) != 0 ? square : 1;
+    }
+    const float size = b == to_float(whole) || abs(a) == 1 ? product : exp2(b * log2(abs(a)));
     const float odd = b - 2 * floor(b / 2);
     const float sign = odd == 0 ? 1 : odd == 1 ? -1 : 0 * Math::infinity();
     return a < 0 ? sign * size : size;

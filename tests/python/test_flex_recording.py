@@ -71,6 +71,9 @@ FUNCTIONS = {
     "Python's types": lambda s, b, h, i, j: (s * 3).to(int) + s.to(bool) + (i > j).to(float) * 2,
     "a dtype's donors": lambda s, b, h, i, j: (s * 3).type_as(other=i) + (s * 5).to(ROW, True),
     "whole float powers": lambda s, b, h, i, j: ((i + j) ** 2.0).floor() + (i**3.0 <= i * i * i),
+    "whole exponents": lambda s, b, h, i, j: (
+        (3.0**i).long() % 7 + (10.0 ** (j % 8)).long() % 11 + ((-1.5) ** j * 2048).long() % 5
+    ),
     "small logarithms": lambda s, b, h, i, j: (s * 1e-7).log1p() * 1e7 + (i * 1e7).log1p(),
     "tails": lambda s, b, h, i, j: (
         functional.softplus(s * 9).log() + 1e5 * functional.logsigmoid(i + 11.0)
