@@ -140,6 +140,11 @@ def assert_generates_like_eager(model, batch, twin=None, **options):
     assert_near([torch.stack(got.logits)], [torch.stack(want.logits)])
 
 
+def hook_as_accelerate_does(module):
+    module._old_forward = module.forward
+    module.forward = lambda *args, **kwargs: module._old_forward(*args, **kwargs)
+
+
 class Squares(TorchDispatchMode):
     """Records the ops whose results hold a value for each query and key."""
 

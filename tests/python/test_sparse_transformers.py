@@ -130,16 +130,11 @@ def test_a_converted_model_keeps_its_parameters_and_can_go_back():
     assert torch.equal(again(**batch)[0], eager(**batch)[0])
 
 
-def hook_as_accelerate_does(module):
-    module._old_forward = module.forward
-    module.forward = lambda *args, **kwargs: module._old_forward(*args, **kwargs)
-
-
 def unhook_as_accelerate_does(module):
     module.forward = module.forward
 
 
-@pytest.mark.parametrize("hook", [hook_as_accelerate_does, unhook_as_accelerate_does])
+@pytest.mark.parametrize("hook", [models.hook_as_accelerate_does, unhook_as_accelerate_does])
 def test_a_model_with_a_device_map(hook):
     model = copy.deepcopy(eager_model(DEEPSEEK)).apply(hook)
     foveate.transformers.use_sparse_attention(model)

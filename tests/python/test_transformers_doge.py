@@ -27,6 +27,14 @@ def test_logits_and_gradients_without_a_whole_mask(kind):
     assert not seen.ops
 
 
+def test_a_model_with_a_device_map_becomes_linear_too():
+    model = models.make_model("doge").apply(models.hook_as_accelerate_does)
+    foveate.transformers.use_dynamic_mask_attention(model)
+    with models.Squares() as seen:
+        model(**make_batch("left"))
+    assert not seen.ops
+
+
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_generation(cache):
     model, twin = linear_and_eager()

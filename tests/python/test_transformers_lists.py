@@ -105,6 +105,13 @@ def test_logits_and_gradients(family, kind, monkeypatch):
         models.assert_like_eager(model, make_batch(kind), eager)
 
 
+@pytest.mark.parametrize("family", [x for x in FAMILIES if x == "deepseek_v4"])
+def test_checkpointing_where_a_later_layer_builds_the_mask(family):
+    model, eager = (copy.deepcopy(x).train() for x in pair(family))
+    model.gradient_checkpointing_enable()
+    models.assert_like_eager(model, make_batch("full"), eager, use_cache=False)
+
+
 @pytest.mark.parametrize("family", [x for x in FAMILIES if x in ("kolibri1_1", MINIMAX)])
 def test_gaps_are_right_or_refused(family):
     with outcome(family, "holes"):

@@ -39,7 +39,7 @@ def use_dynamic_mask_attention(model: torch.nn.Module) -> None:
     register()
     from transformers.models.doge.modeling_doge import DogeAttention
 
-    from foveate.transformers import _calls
+    from foveate.transformers import _calls, _classes
     from foveate.transformers._doge import LinearDogeAttention
 
     modules = model.modules() if isinstance(model, torch.nn.Module) else ()
@@ -49,8 +49,9 @@ def use_dynamic_mask_attention(model: torch.nn.Module) -> None:
             f"model is a {type(model).__name__} without a DogeAttention layer; "
             "expected one of transformers' own Doge models"
         )
+    classes = dict.fromkeys(layers, LinearDogeAttention)
+    _classes.change_classes(classes, "use_dynamic_mask_attention")
     for layer in layers:
-        layer.__class__ = LinearDogeAttention
         assert isinstance(layer, LinearDogeAttention)
         layer.config._attn_implementation = _calls.NAME
 

@@ -187,7 +187,7 @@ def _pattern_of(
         causal = keywords.causal and not _layers.lacks_sdpa(type(layer))
         # Position ids reach cross-attention too, where they say nothing of the keys.
         return Pattern(causal, positions_read=not causal)
-    if not isinstance(mask, LazyMask) or mask.built is not None:
+    if not isinstance(mask, LazyMask) or not mask.is_unbuilt_for(layer):
         return None
     batch, _, len_q, len_k = mask.shape
     fits = (batch, len_q, len_k) == (*q.shape[:2], k.size(1))

@@ -37,6 +37,17 @@ class LazyMask(Tensor):
     pattern: Pattern
     build: Callable[[], Tensor]
     built: Tensor | None
+    early_readers: list[torch.nn.Module]  # the layers that took `pattern`
+
+    def is_unbuilt_for(self, layer: torch.nn.Module) -> bool:
+        """A layer that a checkpoint runs again in backward must go the way that it first went."""
+        if torch.compiler.is_compiling():
+            return self.built is None
+        if self.built is not None:
+            return torch._C._current_graph_task_id() != -1 and layer in self.early_readers
+        if torch.is_grad_enabled():
+            self.early_readers.append(layer)
+        return True
 
     def whole(self) -> Tensor:
         if self.built is None:
@@ -70,7 +81,7 @@ def _lazy(
     device: torch.device | str,
 ) -> LazyMask:
     mask = torch.empty((), dtype=dtype, device=device).expand(shape).as_subclass(LazyMask)
-    mask.pattern, mask.build, mask.built = pattern, build, None
+    mask.pattern, mask.build, mask.built, mask.early_readers = pattern, build, None, []
     return mask
 
 
