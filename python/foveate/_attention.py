@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from foveate import _masks
-from foveate._call import _operands, _options
+from foveate._call import _eager, _operands, _options
 from foveate._call._schedule import Request, Schedule
 from foveate._masks import MaskSummary
 from foveate._torch import _cache, _routing, _scheduled, _sparse_cache
@@ -274,7 +274,9 @@ def attention_with_cache(
 
 
 def after_dropout(weights: Tensor, rate: float) -> Tensor:
-    """In place, from the library's weights, in which those that it dropped are negated."""
+    """From the library's weights, in which those that it dropped are negated."""
+    if rate and _eager.is_watched():  # A selective checkpoint may have kept the op's result.
+        return weights.clamp_min(0) / (1 - rate)
     return weights.clamp_min_(0).div_(1 - rate) if rate else weights
 
 

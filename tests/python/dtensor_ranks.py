@@ -17,7 +17,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 import foveate
 from cases import dense, packed
 from foveate import flash_attn
-from foveate.flash_attn import v3
+from foveate.flash_attn import v2_5, v3
 from harness import assert_same_bits, expect
 from planes import Plane
 from ranks import assert_raises
@@ -152,6 +152,13 @@ def stand_ins(mesh):
         v3.flash_attn_func(q, k, v, out=out)
     torch.testing.assert_close([x.full_tensor() for x in got[:2]], list(want[:2]))
     torch.testing.assert_close(out.full_tensor(), foveate.attention(*qkv.unbind(2)))
+
+    tokens, offsets = qkv[0, :, 0], torch.tensor([0, 2, 9], dtype=torch.int32)
+    whole, part = (
+        v2_5.flash_attn_varlen_func(x, x, x, offsets, offsets, 7, 7, return_attn_probs=True)[1]
+        for x in (tokens, spread(tokens, mesh, Shard(1)))
+    )
+    torch.testing.assert_close(part.full_tensor(), whole)
 
 
 def dropout(mesh):

@@ -85,6 +85,19 @@ def test_selective_checkpointing(saved, compiled, monkeypatch):
     assert len(runs) == (2 if saved else 3)
 
 
+def test_a_selective_checkpoint_keeps_weights_under_dropout():
+    ops = [torch.ops.foveate.attention_forward.default]
+    contexts = functools.partial(checkpoint.create_selective_checkpoint_contexts, ops)
+    x = torch.randn(1, 6, 2, 8, generator=torch.Generator().manual_seed(0)).requires_grad_()
+
+    def loss(x):
+        torch.manual_seed(0)
+        return foveate.attention(x, x, x, dropout=0.5, return_weights=True)[1].square().sum()
+
+    kept = checkpoint.checkpoint(loss, x, use_reentrant=False, context_fn=contexts)
+    torch.testing.assert_close(torch.autograd.grad(kept, x), torch.autograd.grad(loss(x), x))
+
+
 @pytest.mark.parametrize("counted", ["forward", "backward"])
 @pytest.mark.parametrize("stacked", [False, True])
 def test_a_checkpoint_with_only_one_pass_counted(stacked, counted):

@@ -103,6 +103,14 @@ def test_the_stand_ins_and_out():
     assert foveate.attention(x, x, x)._maybe_max_seqlen == 7
 
 
+def test_the_gradient_of_heads_that_are_stacked():
+    tokens = torch.cat([TOKENS, -TOKENS, TOKENS + 1], 1).requires_grad_()
+    out = v3.flash_attn_qkvpacked_func(jagged(tokens), num_heads_q=TOKENS.size(1)).values()
+    offsets = OFFSETS.int()
+    want = foveate.attention(*tokens.chunk(3, 1), cu_seqlens_q=offsets, cu_seqlens_k=offsets)
+    torch.testing.assert_close(*(torch.autograd.grad(x, tokens, TOKENS) for x in (out, want)))
+
+
 def test_faults():
     x, other = jagged(TOKENS), jagged(TOKENS, torch.tensor([0, 4, 6, 12]))
     heads_first, sdpa = x.transpose(1, 2), foveate.scaled_dot_product_attention

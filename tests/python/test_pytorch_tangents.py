@@ -230,3 +230,9 @@ def test_a_backward_pass_outside_autograd_refuses_a_tangent():
 def test_a_call_without_a_tangent_works_in_forward_mode(name):
     got = with_a_dual(lambda _: CALLS[name](X))[0]
     assert_same_bits({"out": got}, {"out": CALLS[name](X)}, "in forward mode")
+
+
+def test_a_mapped_tangent_is_refused_by_name():
+    mapped = torch.vmap(CALLS["out"])
+    with pytest.raises(NotImplementedError, match="q has a forward mode tangent"):
+        torch.func.jvp(mapped, (X[None],), (X[None],))

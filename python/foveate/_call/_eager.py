@@ -93,6 +93,8 @@ def op_is_in_forward_mode() -> bool:
 
 def has_tangent(tensor: Tensor) -> bool:
     """Only in forward mode."""
+    while not torch.compiler.is_compiling() and torch._C._functorch.is_batchedtensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)  # PyTorch can't ask a mapped one
     return forward_ad.unpack_dual(tensor, level=DUAL_LEVEL).tangent is not None
 
 

@@ -1,6 +1,6 @@
 """Jagged nested tensors, which are a packed batch with its offsets attached."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,13 @@ def is_jagged(value: object) -> bool:
 
 def any_jagged(values: Iterable[object]) -> bool:
     return any(is_jagged(value) for value in values)
+
+
+def split(stacked: Any, counts: Sequence[int]) -> list[Tensor]:
+    """Along the heads. The backward pass of PyTorch's own `split` crashes on a jagged tensor."""
+    if not is_jagged(stacked):
+        return list(stacked.split(counts, 2))
+    return [pack_like(stacked, part) for part in stacked.values().split(counts, 1)]
 
 
 def attend(

@@ -15,6 +15,7 @@ from torch import Tensor
 from foveate._call._operands import Operands, given
 from foveate._call._options import Options
 from foveate._merge import merge
+from foveate._torch import _jagged
 from foveate.flash_attn import _latent, _passes3, _shared
 from foveate.flash_attn._passes3 import _flash_attn_backward, _flash_attn_forward
 from foveate.flash_attn._shared import NO_WINDOW, Length, Scale
@@ -78,7 +79,9 @@ def flash_attn_qkvpacked_func(
     """qkv is (batch, length, 3, heads, dim) or (batch, length, num_heads_q + 2 * kv_heads, dim)."""
     rules = softmax_scale, causal, window_size, softcap, 0.0, deterministic
     options = _shared.options(*rules, attention_chunk=attention_chunk, num_splits=1)
-    sources = (qkv,) if qkv.dim() == 5 else qkv.split(_shared.head_counts(qkv, num_heads_q), dim=2)
+    sources = (
+        (qkv,) if qkv.dim() == 5 else _jagged.split(qkv, _shared.head_counts(qkv, num_heads_q))
+    )
     operands = given(q_scale=q_descale, k_scale=k_descale, v_scale=v_descale)
     return _attend(sources, operands, options, return_attn_probs)
 
