@@ -129,10 +129,12 @@ def test_a_missing_latent_page_spoils_only_its_sequence(gpu, page, heads, splits
 @pytest.mark.parametrize("heads", [16, 128])
 def test_a_stale_latent_length_spoils_every_part_of_its_sequence(gpu, heads):
     call = latent(decode((70, 200, 131), heads=heads, page_size=64)).call(gpu)
-    schedule = foveate.schedule(**call.arguments(), splits=3)
-    want = call.run(schedule=schedule, splits=3)
-    call.tensors["cache_seqlens"][1] -= 1
-    for name, got in call.run(schedule=schedule, splits=3).items():
+    with _launch.forced(backend="hopper", poison=math.nan):
+        schedule = foveate.schedule(**call.arguments(), splits=3)
+        want = call.run(schedule=schedule, splits=3)
+        call.tensors["cache_seqlens"][1] -= 1
+        stale = call.run(schedule=schedule, splits=3)
+    for name, got in stale.items():
         assert_all(got[1].isnan(), f"NaN in the stale sequence's {name}")
         assert_same_bits({name: got[::2]}, {name: want[name][::2]}, "beside a stale sequence")
 

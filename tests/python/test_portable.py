@@ -123,9 +123,8 @@ def test_portable_kernels_fuse_when_queries_see_many_keys(gpu, portable, pretend
 
 
 def test_portable_kernels_with_fp8_inputs(gpu, portable):
-    fp8_oracle.check(
-        fp8_oracle.call_of(RAGGED.but(dim=80, causal=True), q="bg", k="g", v="bg"), gpu
-    )
+    case = RAGGED.but(dim=80, causal=True, dtype=torch.bfloat16)
+    fp8_oracle.check(fp8_oracle.call_of(case, q="bg", k="g", v="bg"), gpu)
     assert "portable forward" in portable[-1]
 
 
