@@ -202,17 +202,20 @@ def test_a_schedule_of_garbage_is_safe(gpu, fill, splits):
 @pytest.mark.parametrize("options", [{}, {"max_seqlen_q": 1}, {"splits": 3}], ids=str)
 @pytest.mark.parametrize(("request_", "column"), [(0, 40), (1, 0), (1, 56), (6, 12)])
 def test_a_page_that_goes_missing_after_scheduling(gpu, options, request_, column):
-    call = MIXED.call(gpu)
+    before = MIXED.call()
+    call = before.copy(gpu)
     schedule = foveate.schedule(**call.arguments(), **options)
     good = call.run(schedule=schedule, **options)
     call.tensors["page_table"][request_, column] = 10**6
-    results = call.run(schedule=schedule, **options)
+    results = {"out": call.run(schedule=schedule, **options)["out"].cpu()}
     for index in range(len(MIXED.spans_q)):
         got, want = ({"out": rows_of(MIXED, x, index)} for x in (results, good))
         if index == request_:
             assert got["out"].isnan().all()
-        else:
+            got["out"].copy_(want["out"])
+        elif GPU_BACKEND == "hopper":  # The others cut their splits anew, without that request.
             assert_same_bits(got, want, f"of request {index}")
+    expect_of(before, before).assert_met_by(results)
 
 
 @pytest.mark.parametrize("hint", [1, 200])
