@@ -34,10 +34,15 @@ main(["info", "--json"])
 FLUSHING = """
 import emulator
 
-from test_distributions import test_fp16_weights_below_the_normal_range_count as check
+import torch
+from cases import dense
+from harness import check
+from test_distributions import test_fp16_weights_below_the_normal_range_count as check_weights
 
-check("cpu:0", lead=0)
-check("cpu:0", lead=10)
+check_weights("cpu:0", lead=0)
+check_weights("cpu:0", lead=10)
+# Some of dout is subnormal, and a row with one key has no gradient.
+check(dense(1, 300, 300, dim=128, dtype=torch.float16, window=(0, 0), seed=1), "cpu:0")
 """
 
 

@@ -100,13 +100,19 @@ FOVEATE_DEVICE void add_weighted(Striped<Slice<kDim>>& sums, Striped<Scores> wei
   }
 }
 
-// Of sixteen bytes of two rows.
+// Of sixteen bytes of two rows. It must cancel dP, so it drops what a matrix product would.
 FOVEATE_DEVICE float dot(const ptx::Words& a, const ptx::Words& b) {
+  const auto unpack = [](u32 word) {
+    const ptx::Pair pair = ptx::unpack<kElement>(word);
+    if (!wave::kFlushesFloat16 || kElement != Element::kFloat16) return pair;
+    const auto kept = [](float x) { return fabsf(x) < 0x1p-14F ? 0 : x; };
+    return ptx::Pair{kept(pair.low), kept(pair.high)};
+  };
   float sum = 0;
   FOVEATE_UNROLL
   for (int i = 0; i < 4; ++i) {
-    const ptx::Pair x = ptx::unpack<kElement>(a.word[i]);
-    const ptx::Pair y = ptx::unpack<kElement>(b.word[i]);
+    const ptx::Pair x = unpack(a.word[i]);
+    const ptx::Pair y = unpack(b.word[i]);
     sum = fmaf(x.high, y.high, fmaf(x.low, y.low, sum));
   }
   return sum;
