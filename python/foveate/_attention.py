@@ -128,7 +128,7 @@ def attention(
     elif return_weights:
         lengths = [_longest("max_seqlen_q", max_seqlen_q), _longest("max_seqlen_k", max_seqlen_k)]
     if return_max_scores:
-        options = options._replace(max_scores=True)
+        options = _options.changed(options, max_scores=True)
     out, lse, weights, max_scores = _routing.attend(
         (q, k, v), operands, options, return_lse, lengths, out
     )
@@ -251,13 +251,15 @@ def attention_with_cache(
     if page_table is not None:
         operands["page_table"] = page_table
     if not (cache_rows is leftpad is k is v is rotary_cos is rotary_sin is None):
-        operands |= _operands.given(cache_rows=cache_rows, leftpad=leftpad, k_new=k, v_new=v)
-        operands |= _operands.given(rotary_cos=rotary_cos, rotary_sin=rotary_sin)
+        operands.update(_operands.given(cache_rows=cache_rows, leftpad=leftpad, k_new=k, v_new=v))
+        operands.update(_operands.given(rotary_cos=rotary_cos, rotary_sin=rotary_sin))
     if not (q_scale is k_scale is v_scale is None):
-        operands |= _operands.given(q_scale=q_scale, k_scale=k_scale, v_scale=v_scale)
+        operands.update(_operands.given(q_scale=q_scale, k_scale=k_scale, v_scale=v_scale))
     if not (alibi_slopes is sinks is bias is tail_mask is q_rope is total_seqlens is None):
-        operands |= _operands.given(alibi_slopes=alibi_slopes, sinks=sinks, bias=bias)
-        operands |= _operands.given(tail_mask=tail_mask, q_rope=q_rope, total_seqlens=total_seqlens)
+        operands.update(_operands.given(alibi_slopes=alibi_slopes, sinks=sinks, bias=bias))
+        operands.update(
+            _operands.given(tail_mask=tail_mask, q_rope=q_rope, total_seqlens=total_seqlens)
+        )
     if mask is not None:
         operands.update(_masks.operands_of(mask))
     inputs = (q, k_cache, v_cache)

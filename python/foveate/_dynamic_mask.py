@@ -57,6 +57,6 @@ def dynamic_mask_attention(
         seqlens_q=seqlens_q,
         seqlens_k=seqlens_k,
     )
-    options = options._replace(keep=_options.at_least_one("keep", keep))
+    options = _options.changed(options, keep=_options.at_least_one("keep", keep))
     out, lse, _, _ = _routing.attend((q, k, v), operands, options, return_lse)
     return (out, lse) if return_lse else out

@@ -56,7 +56,8 @@ def scaled_dot_product_attention(
     shape = (*batch, *q.shape[1:3], v.size(3))[-rank:]
     len_q, len_k = q.size(2), k.size(2)
     causal, mask = False, None
-    if attn_mask is not None and hasattr(attn_mask, "variant"):  # a CausalBias, which has no data
+    # A CausalBias, which has no data. An older Dynamo can't ask a plain tensor.
+    if attn_mask is not None and type(attn_mask) is not Tensor and hasattr(attn_mask, "variant"):
         if is_causal:
             raise ValueError("is_causal is True, but attn_mask is a causal rule already")
         causal = attn_mask.variant.name == "LOWER_RIGHT"
@@ -96,7 +97,7 @@ def _attend(
     if dim_v == 0:
         v = functional.pad(v, (0, 1))
     if mask is not None:
-        rules |= {"mask": mask} if mask.dtype == torch.bool else {"bias": _above_lowest(mask)}
+        rules.update({"mask": mask} if mask.dtype == torch.bool else {"bias": _above_lowest(mask)})
     rate = 0.0 if drops_all else _options.dropout_rate("dropout_p", dropout_p)
     inputs = (x.transpose(1, 2) for x in (q, k, v))
     out: Tensor = attention(*inputs, dropout=rate, **rules).transpose(1, 2)
@@ -221,8 +222,10 @@ def _matched_heads(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Ten
 
 
 def _check_broadcast(mask: Tensor, shape: Sequence[int]) -> None:
-    sizes = zip(reversed(mask.shape), reversed(shape), strict=False)
-    if mask.dim() > len(shape) or any(size != 1 and size != full for size, full in sizes):
+    axes = range(-mask.dim(), 0)
+    if mask.dim() > len(shape) or [
+        x for x in axes if mask.size(x) != 1 and mask.size(x) != shape[x]
+    ]:
         raise ValueError(
             f"attn_mask has shape {tuple(mask.shape)}; expected it to broadcast to {tuple(shape)}"
         )

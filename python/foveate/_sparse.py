@@ -54,8 +54,8 @@ def sparse_attention(
     named: dict[str, Any] = {"q": q, "k": k, "indices": indices}
     if not isinstance(v, (int, Integral, torch.SymInt)):
         named["v"] = v
-    named |= _operands.given(sinks=sinks, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
-    named |= _operands.given(seqlens_q=seqlens_q, seqlens_k=seqlens_k)
+    named.update(_operands.given(sinks=sinks, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k))
+    named.update(_operands.given(seqlens_q=seqlens_q, seqlens_k=seqlens_k))
     named = _prepared(named, ("q", "k", "v"))
     dim_v = (
         (v.size(-1) if v.dim() else 1) if isinstance(v, Tensor) else _options.at_least_one("v", v)
@@ -138,7 +138,7 @@ def top_keys(
     )
     if cache_seqlens is not None and not isinstance(cache_seqlens, Tensor):
         cache_seqlens = _cache.same_lengths(cache_seqlens, q, cu_seqlens_q)
-    named = {"q": q, "k": k} | _operands.given(
+    optional = _operands.given(
         weights=weights,
         key_factors=key_factors,
         cu_seqlens_q=cu_seqlens_q,
@@ -150,7 +150,7 @@ def top_keys(
         page_table=page_table,
         total_seqlens=total_seqlens,
     )
-    named = _prepared(named, ("q", "k"))
+    named = _prepared({"q": q, "k": k, **optional}, ("q", "k"))
     if not return_scores:
         dual = forward_ad._current_level >= 0
         named = {name: x.detach() if dual or x.requires_grad else x for name, x in named.items()}
@@ -179,7 +179,7 @@ def _prepared(named: dict[str, Tensor], inputs: Sequence[str]) -> dict[str, Tens
         for name in inputs:
             if name in named and named[name].element_size() > 1:
                 changed[name] = _eager.autocast(named[name], dtype)
-    return named | changed
+    return {**named, **changed}
 
 
 def _is_plain_call(named: dict[str, Tensor]) -> bool:

@@ -85,7 +85,7 @@ def plain_attention(q: Tensor, k: Tensor, lists: Tensor) -> Tensor:
     """In fp32, on q (queries, heads, DIM), k (keys, DIM) and lists (queries, keep)."""
     keys = k[lists].float()
     logits = (q.float() @ keys.mT * DIM**-0.5).masked_fill(lists[:, None] < 0, -torch.inf)
-    return logits.softmax(-1) @ keys[..., :DIM_V]
+    return torch.softmax(logits, -1) @ keys[..., :DIM_V]
 
 
 def last_scores(q: Tensor, k: Tensor, weights: Tensor, count: int) -> Tensor:

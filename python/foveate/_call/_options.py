@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from numbers import Integral, Real
-from typing import NamedTuple, NoReturn, cast
+from typing import Any, NamedTuple, NoReturn, cast
 
 import torch
 from torch import Tensor
@@ -70,10 +70,18 @@ def make_options(
     )
 
 
+def changed(options: Options, **fields: Any) -> Options:
+    """`_replace`, which PyTorch 2.4's Dynamo can't trace."""
+    values: list[Any] = [fields.get(name, getattr(options, name)) for name in Options._fields]
+    return Options(*values)
+
+
 def with_shard(options: Options, stride: int, offset: int) -> Options:
     """The C API would take a stride of 0 for its default."""
-    return options._replace(
-        key_stride=at_least_one("key_stride", stride), key_offset=integer("key_offset", offset)
+    return changed(
+        options,
+        key_stride=at_least_one("key_stride", stride),
+        key_offset=integer("key_offset", offset),
     )
 
 

@@ -46,7 +46,7 @@ def attend(
     arguments = (values, operands | packing, options, want_lse, None, buffer)
     result, lse, _, max_scores = attend_packed(*arguments)
 
-    def by_sequence(rows: Tensor | None) -> Tensor | None:
+    def by_sequence(rows: Any) -> Any:
         if rows is None:
             return None
         return (

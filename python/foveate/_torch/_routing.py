@@ -100,7 +100,7 @@ def backward_into(
         if not recorded and _eager.is_direct(named.values()):
             _launch.backward(gradients, *arguments)
         else:
-            for gradient, result in zip(gradients, _ops.backward(*arguments), strict=False):
+            for gradient, result in zip(gradients, _ops.backward(*arguments)[:3], strict=True):
                 assert result is not None
                 gradient.copy_(result)
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._library import autograd
 from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves
 
 from foveate._call import _eager
 from foveate._call._operands import Operands
@@ -62,7 +63,8 @@ class Tail:
             if name not in self.names and name not in self.added:
                 raise ValueError(f"{name} is given, but has no meaning in this call")
         last = [getattr(options, x) if x in _LATER_OPTIONS else operands.get(x) for x in self.added]
-        return (*map(operands.get, self.names), *options[:_FIRST_OPTIONS], *last)
+        first = [*options][:_FIRST_OPTIONS]  # PyTorch 2.8's Dynamo can't slice a named tuple.
+        return (*map(operands.get, self.names), *first, *last)
 
     def unflatten(self, arguments: Sequence[Any]) -> tuple[Operands, Options]:
         """The dispatcher leaves out the last arguments where they have their defaults."""
@@ -180,7 +182,7 @@ def _at_one_level(
         node = autograd.supports_tensorlist(node)
 
     def kernel(keys: Any, *arguments: Any) -> Any:
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
+        if _eager.needs_autograd(x for x in tree_leaves(arguments) if isinstance(x, Tensor)):
             with enable_single_level_autograd_function():
                 return node.apply(*arguments, *defaults[len(arguments) :], keys)
         with torch._C._AutoDispatchBelowAutograd():

@@ -34,8 +34,8 @@ def attend(
     operands = _operands.with_scale_tensors(operands, q)
     _refuse_dense_options(operands, options, schedule)
     named = {"q": q, "k_cache": k_cache, "v_cache": v_cache, "indices": indices}
-    named |= {_launch.CACHE_ARGUMENTS.get(name, name): x for name, x in operands.items()}
-    named |= _operands.given(out=out)
+    named.update({_launch.CACHE_ARGUMENTS.get(name, name): x for name, x in operands.items()})
+    named.update(_operands.given(out=out))
     _operands.require_tensors(named)
     _eager.refuse_derivatives(named, "attention with a cache has no derivative")
     direct = _eager.is_direct(named.values())
@@ -52,7 +52,7 @@ def attend(
     elif out.shape[-1:] != v_cache.shape[-1:]:  # The library may not see v_cache.
         raise ValueError(f"out has shape {tuple(out.shape)}; expected {tuple(shape)}")
 
-    def arguments() -> tuple[Any, ...]:
+    def arguments() -> Any:
         return (
             *(q, k_cache, None if scaled_rows else v_cache, out, indices),
             *map(operands.get, _READ),
@@ -68,7 +68,7 @@ def attend(
     if "k_new" in operands or "v_new" in operands:
         if direct:
             _read(*arguments(), only_checks=True)
-        operands = operands | {"cache_seqlens": _append(q, k_cache, v_cache, operands, options)}
+        operands = {**operands, "cache_seqlens": _append(q, k_cache, v_cache, operands, options)}
     if not direct:
         return out, read_op(*arguments())
     lse = _read(*arguments())

@@ -80,7 +80,9 @@ def _flash_attn_forward(
     if of_cache or only_q_packed or sharded or q.dtype != k.dtype:  # The last is an FP8 cache.
         operands |= of_cache | given(rotary_positions=seqlens_rotary)
         hint = _options.query_hint(max_seqlen_q)
-        options = options._replace(rotary_interleaved=bool(rotary_interleaved), max_seqlen_q=hint)
+        options = _options.changed(
+            options, rotary_interleaved=bool(rotary_interleaved), max_seqlen_q=hint
+        )
         results = attend_to_cache((q, k, v), qv, seqused_k, operands, options, True)
         inputs = [q, k, v, *given(qv=qv).values(), *operands.values()]
         out, lse = _shared.without_backward("a cache", inputs, *results)
@@ -168,7 +170,7 @@ def attend_to_cache(
     q, k_cache, v_cache = inputs
     if "rotary_cos" not in operands:
         operands = {name: x for name, x in operands.items() if name != "rotary_positions"}
-        options = options._replace(rotary_interleaved=False)
+        options = _options.changed(options, rotary_interleaved=False)
     if "cu_seqlens_q" in operands and "cu_seqlens_new" not in operands:
         operands = _with_packed_new_keys(operands)
     if qv is not None:

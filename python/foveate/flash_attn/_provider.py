@@ -118,7 +118,7 @@ def _forward(
     state = query.new_empty(2, dtype=torch.int64)
     if block_table is not None:
         operands["cache_seqlens"] = _shared.pop_paged_lengths(operands, options)
-        options = options._replace(max_seqlen_q=_options.query_hint(max_q))
+        options = _options.changed(options, max_seqlen_q=_options.query_hint(max_q))
         _, lse = _cache.attend(query, key, value, operands, options, True, out)
     else:
         if options.dropout:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from foveate._call._operands import Operands, require_tensors
-from foveate._call._options import Options, query_hint
+from foveate._call._options import Options, changed, query_hint
 from foveate._torch import _routing
 from foveate.flash_attn import _shared
 from foveate.flash_attn._shared import Length
@@ -68,7 +68,7 @@ def run(
         return _routing.attend(sources, operands, options, want_lse, weights_lengths)[:3]
 
     if max_seqlens is not None:
-        options = options._replace(max_seqlen_q=query_hint(max_seqlens[0]))
+        options = changed(options, max_seqlen_q=query_hint(max_seqlens[0]))
     operands = dict(operands)
     lengths = _shared.pop_paged_lengths(operands, options)
     q, k, v = sources

@@ -122,7 +122,7 @@ def flash_attn_varlen_func(
     options = _shared.options(softmax_scale, causal, window_size, softcap, dropout_p, deterministic)
     longest = max_seqlen_q, max_seqlen_k
     operands = _shared.offsets(cu_seqlens_q, cu_seqlens_k, *longest)
-    operands |= given(alibi_slopes=alibi_slopes, page_table=block_table)
+    operands.update(given(alibi_slopes=alibi_slopes, page_table=block_table))
     return _release2.attend((q, k, v), operands, options, return_attn_probs, longest)
 
 
@@ -143,7 +143,7 @@ def flash_attn_varlen_qkvpacked_func(
     options = _shared.options(softmax_scale, causal, window_size, softcap, dropout_p, deterministic)
     longest = max_seqlen, max_seqlen
     operands = _shared.offsets(cu_seqlens, cu_seqlens, *longest)
-    operands |= given(alibi_slopes=alibi_slopes)
+    operands.update(given(alibi_slopes=alibi_slopes))
     return _release2.attend((qkv,), operands, options, return_attn_probs, longest)
 
 
@@ -167,7 +167,7 @@ def flash_attn_varlen_kvpacked_func(
     options = _shared.options(softmax_scale, causal, window_size, softcap, dropout_p, deterministic)
     longest = max_seqlen_q, max_seqlen_k
     operands = _shared.offsets(cu_seqlens_q, cu_seqlens_k, *longest)
-    operands |= given(alibi_slopes=alibi_slopes)
+    operands.update(given(alibi_slopes=alibi_slopes))
     return _release2.attend((q, kv), operands, options, return_attn_probs, longest)
 
 

@@ -117,8 +117,8 @@ def flash_attn_varlen_func(
     rules = softmax_scale, causal, window_size, softcap, 0.0, deterministic
     options = _shared.options(*rules, attention_chunk=attention_chunk, num_splits=num_splits)
     operands = _shared.offsets(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    operands |= given(seqlens_q=seqused_q, seqlens_k=seqused_k, sinks=sinks)
-    operands |= given(q_scale=q_descale, k_scale=k_descale, v_scale=v_descale)
+    operands.update(given(seqlens_q=seqused_q, seqlens_k=seqused_k, sinks=sinks))
+    operands.update(given(q_scale=q_descale, k_scale=k_descale, v_scale=v_descale))
     sources = (q, k, v) if qv is None else _latent.join(q, k, v, qv)
     return _attend(sources, operands, options, return_attn_probs, out)
 
@@ -177,7 +177,8 @@ def flash_attn_with_kvcache(
         max_seqlen_q=max_seqlen_q,
     )
     options = _passes3.on_rank(options, cp_world_size, cp_rank)
-    operands = _passes3.new_keys(k, v, cu_seqlens_k_new) | given(
+    operands = given(
+        **_passes3.new_keys(k, v, cu_seqlens_k_new),
         cu_seqlens_q=cu_seqlens_q,
         rotary_cos=rotary_cos,
         rotary_sin=rotary_sin,

@@ -65,7 +65,7 @@ def flex_attention(
     graph = graph_of(inputs[0], inputs[1], score_mod, block_mask)
     # Dynamo can't resume past a replaced tuple, as it must if a function breaks its graph.
     if return_aux is not None and return_aux.max_scores:
-        options = options._replace(max_scores=True)
+        options = _options.changed(options, max_scores=True)
     want_lse = return_lse or (return_aux is not None and return_aux.lse)
     out, lse, max_scores = _routing.attend(inputs, graph, options, want_lse)
     if return_aux is None:
