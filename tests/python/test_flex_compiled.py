@@ -68,13 +68,13 @@ def test_a_mask_made_inside_the_graph_for_changing_sizes():
     assert len(graphs) == 1
 
 
-def test_changing_floats_and_lengths_in_a_score_compile_once(monkeypatch):
+@torch._dynamo.config.patch(error_on_recompile=True)
+def test_changing_floats_and_lengths_in_a_score_compile_once():
     def attend(q, cap):
         return flex.flex_attention(
             q, q, q, lambda s, b, h, i, j: cap * torch.tanh(s / cap) + j / q.size(2) * np.sqrt(4)
         )
 
-    monkeypatch.setattr(torch._dynamo.config, "error_on_recompile", True)
     traced = compiled(attend, dynamic=True)
     for length, cap in ((40, 1.5), (70, 0.3), (55, 30.0)):
         q = torch.randn(2, 3, length, 8, generator=torch.manual_seed(length))
