@@ -10,6 +10,9 @@ IN_VENV := env -u PYTHONPATH -u PYTHONDONTWRITEBYTECODE PATH="$$PWD/.venv/bin:$$
 # Past 8 workers, start-up time and GPU memory outweigh the gain.
 PYTEST := -m pytest --numprocesses auto --maxprocesses 8
 CTEST = $(IN_VENV) ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
+EMULATED = $(IN_VENV) FOVEATE_EMULATOR_BUILD=$(BUILD) python $(PYTEST)
+AS_SM_86 := FOVEATE_TARGET=compute_86 FOVEATE_SHARED_LIMIT=101376
+AS_SM_75 := FOVEATE_TARGET=compute_75 FOVEATE_SHARED_LIMIT=65536
 # The one in PyTorch's cu128 wheels, whose ptxas serialises products that 13's doesn't.
 OLDER_NVRTC := build/nvrtc-12.8/nvidia/cuda_nvrtc/lib/libnvrtc.so.12
 export CMAKE_PREFIX_PATH := $(CURDIR)/build/googletest/usr:$(CMAKE_PREFIX_PATH)
@@ -30,7 +33,7 @@ install = $(IN_VENV) pip install --no-build-isolation --no-deps --force-reinstal
 	-Cbuild-dir=$(BUILD) -Ccmake.define.CMAKE_UNITY_BUILD=ON -Ccmake.define.FOVEATE_TESTS=$(1)
 
 .PHONY: run test test-architectures test-transformers test-install sanitize lint format same-kernels
-.PHONY: test-vllm test-diffusers test-sglang test-gpu test-portable memcheck $(GPU_CHECKS)
+.PHONY: test-emulator test-vllm test-diffusers test-sglang test-gpu test-portable memcheck $(GPU_CHECKS)
 .PHONY: venv build build-in-place googletest gpu
 .NOTPARALLEL:
 
@@ -41,12 +44,19 @@ run: .venv/has-test
 	$(IN_VENV) python examples/train_gpt.py $(ARGS)
 
 test: build $(OLDER_NVRTC)
-	$(CTEST)
+	$(CTEST) --label-exclude sweep
 	FOVEATE_NVRTC=$$PWD/$(OLDER_NVRTC) $(CTEST) --tests-regex HopperKernels
 	$(IN_VENV) python $(PYTEST) $(ARGS)
 ifeq ($(shell uname -m)$(ARGS),x86_64)
-	$(IN_VENV) FOVEATE_EMULATOR_BUILD=$(BUILD) python $(PYTEST) tests/hopper_emulator -m quick
+	$(EMULATED) tests/hopper_emulator -m quick
 endif
+
+# All that `make test` samples of the emulator, and the portable kernels as two older chips.
+test-emulator: build
+	$(CTEST) --tests-regex Emulator
+	$(EMULATED) tests/hopper_emulator $(ARGS)
+	FOVEATE_PORTABLE=1 $(AS_SM_86) $(EMULATED) tests/hopper_emulator/test_kernels.py $(ARGS)
+	FOVEATE_PORTABLE=1 $(AS_SM_75) $(EMULATED) tests/hopper_emulator/test_kernels.py $(ARGS)
 
 # `make test` takes a sample of these. TRANSFORMERS=oldest or newest picks another release.
 test-architectures: build $(TRANSFORMERS:%=build/transformers-%)
@@ -150,8 +160,8 @@ test-gpu: gpu build-in-place
 test-portable: export FOVEATE_PORTABLE := 1
 test-portable: gpu build-in-place
 	$(PYTHON) $(PYTEST) $(CONFORMANCE) $(ARGS)
-	FOVEATE_TARGET=compute_86 FOVEATE_SHARED_LIMIT=101376 $(PYTHON) $(PYTEST) $(CONFORMANCE) $(ARGS)
-	FOVEATE_TARGET=compute_75 FOVEATE_SHARED_LIMIT=65536 $(PYTHON) $(PYTEST) $(CONFORMANCE) $(ARGS)
+	$(AS_SM_86) $(PYTHON) $(PYTEST) $(CONFORMANCE) $(ARGS)
+	$(AS_SM_75) $(PYTHON) $(PYTEST) $(CONFORMANCE) $(ARGS)
 
 memcheck: $(GPU_CHECKS)
 

@@ -37,4 +37,9 @@ foveate_emulate(RunsTheSmallKernels AppendKernel.*:MaskSummaryKernel.*:MergeKern
 foveate_emulate(RunsGivenRules GivenRule.*/hopper:GivenRule.*/portable)
 foveate_emulate(RunsGivenRulesOnAmd GivenRule.Reads*/portable FOVEATE_EMULATOR_AMD=gfx942
   FOVEATE_HIP=$<TARGET_SONAME_FILE:hopper_emulator> FOVEATE_CLANG=${CMAKE_CURRENT_SOURCE_DIR}/clang.py)
-foveate_emulate(RunsForwardConfigs ForwardChoices.*)
+# `make test` takes the first of these, and `make test-emulator` all.
+foreach(shard 0 1 2)
+  foveate_emulate(RunsForwardConfigs/${shard} ForwardChoices.* GTEST_TOTAL_SHARDS=3
+    GTEST_SHARD_INDEX=${shard})
+endforeach()
+set_tests_properties(Emulator.RunsForwardConfigs/1 Emulator.RunsForwardConfigs/2 PROPERTIES LABELS sweep)
