@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from foveate import _native
 from foveate._call import _launch, _layout
@@ -49,6 +50,30 @@ def attend(tensors: Operands, options: AttentionOptions, only_checks: bool = Fal
 
 def index(tensors: Operands, options: IndexerOptions) -> None:
     _run(_native.top_keys, tensors, (*options, SCORE_BYTES), False)
+
+
+def allocate_gradients(learned: Sequence[str], tensors: Operands) -> tuple[Tensor, ...]:
+    """An op can't return None, so that of an absent tensor is empty."""
+    q = tensors["q"]
+    return tuple(
+        _launch.allocate(tensors[x], tensors[x].shape) if x in tensors else q.new_empty(0)
+        for x in learned
+    )
+
+
+def backward(
+    run: Callable[[Operands, Any], None],
+    learned: Sequence[str],
+    tensors: Operands,
+    options: AttentionOptions | IndexerOptions,
+) -> tuple[Tensor, ...]:
+    """Returns the gradients of the `learned` tensors. `run` is `attend` or `index`."""
+    if torch.are_deterministic_algorithms_enabled():
+        options = options._replace(deterministic=True)
+    gradients = allocate_gradients(learned, tensors)
+    written = {f"d{x}": dx for x, dx in zip(learned, gradients, strict=True) if x in tensors}
+    run(tensors | written, options)
+    return gradients
 
 
 def _run(

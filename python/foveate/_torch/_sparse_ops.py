@@ -53,19 +53,14 @@ def _fake_forward(dim_v: int, wants_mass: bool, *arguments: Any) -> tuple[Tensor
     return _allocate_results(dim_v, wants_mass, *arguments)
 
 
-def _allocate_gradients(dout: Tensor, dlse: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    learned = arguments[: len(_LEARNED)]
-    return tuple(dout.new_empty(0) if x is None else _launch.allocate(x, x.shape) for x in learned)
-
-
 def _backward(dout: Tensor, dlse: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     tensors, options = _unflatten(arguments)
-    if torch.are_deterministic_algorithms_enabled():
-        options = options._replace(deterministic=True)
-    gradients = _allocate_gradients(dout, dlse, *arguments)
-    written = {f"d{x}": dx for x, dx in zip(_LEARNED, gradients, strict=True) if x in tensors}
-    _sparse.attend(tensors | written | {"dout": dout, "dlse": dlse}, options)
-    return gradients
+    tensors |= {"dout": dout, "dlse": dlse}
+    return _sparse.backward(_sparse.attend, _LEARNED, tensors, options)
+
+
+def _fake_backward(dout: Tensor, dlse: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    return _sparse.allocate_gradients(_LEARNED, _unflatten(arguments)[0])
 
 
 def _save_inputs(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -93,7 +88,7 @@ backward_op = _schema.register(
     "_sparse_backward",
     f"(Tensor dout, Tensor dlse, {_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)",
     _backward,
-    _allocate_gradients,
+    _fake_backward,
 )
 _schema.register_derivative(forward_op, _differentiate, _save_inputs)
 _schema.register_derivative(backward_op, _schema.refuse_second_derivative)

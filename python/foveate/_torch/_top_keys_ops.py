@@ -63,21 +63,14 @@ def _fake_forward(keep: int, wants_scores: bool, *arguments: Any) -> tuple[Tenso
     return _allocate_results(keep, wants_scores, *arguments)
 
 
-def _allocate_gradients(dscores: Tensor, peaks: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    learned = arguments[: len(_LEARNED)]
-    return tuple(
-        dscores.new_empty(0) if x is None else _launch.allocate(x, x.shape) for x in learned
-    )
-
-
 def _backward(dscores: Tensor, peaks: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     tensors, options = _unflatten(arguments)
-    if torch.are_deterministic_algorithms_enabled():
-        options = options._replace(deterministic=True)
-    gradients = _allocate_gradients(dscores, peaks, *arguments)
-    written = {f"d{x}": dx for x, dx in zip(_LEARNED, gradients, strict=True) if x in tensors}
-    _sparse.index(tensors | written | {"dscores": dscores, "peaks": peaks}, options)
-    return gradients
+    tensors |= {"dscores": dscores, "peaks": peaks}
+    return _sparse.backward(_sparse.index, _LEARNED, tensors, options)
+
+
+def _fake_backward(dscores: Tensor, peaks: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    return _sparse.allocate_gradients(_LEARNED, _unflatten(arguments)[0])
 
 
 def _save_inputs(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -105,7 +98,7 @@ backward_op = _schema.register(
     "_top_keys_backward",
     f"(Tensor dscores, Tensor peaks, {_ARGUMENTS}) -> (Tensor, Tensor, Tensor)",
     _backward,
-    _allocate_gradients,
+    _fake_backward,
 )
 _schema.register_derivative(forward_op, _differentiate, _save_inputs)
 _schema.register_derivative(backward_op, _schema.refuse_second_derivative)
