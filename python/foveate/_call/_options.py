@@ -72,7 +72,9 @@ def make_options(
 
 def changed(options: Options, **fields: Any) -> Options:
     """`_replace`, which PyTorch 2.4's Dynamo can't trace."""
-    values: list[Any] = [fields.get(name, getattr(options, name)) for name in Options._fields]
+    values: list[Any] = [*options]
+    for name, value in fields.items():
+        values[Options._fields.index(name)] = value
     return Options(*values)
 
 

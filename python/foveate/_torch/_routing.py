@@ -110,8 +110,7 @@ def _by_name(sources: Sequence[Tensor]) -> Operands:
 
 
 def _prepared(operands: Operands, options: Options, sources: Sequence[Tensor]) -> Operands:
-    # A tangent is left to the op, since mapped slopes can't be asked for one.
-    if "alibi_slopes" in operands and operands["alibi_slopes"].requires_grad:
+    if "alibi_slopes" in operands:
         _eager.refuse_derivatives({"alibi_slopes": operands["alibi_slopes"]}, "slopes get none")
     if options.dropout and "dropout_state" not in operands:
         operands = {**operands, "dropout_state": _dropout.draw_state(sources[0].device)}
