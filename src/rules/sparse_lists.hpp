@@ -69,10 +69,20 @@ struct KeyList {
   bool wide;   // int64
   int block;
 
-  FOVEATE_SHARED i64 entry(int place) const {
-    const char* at = data + place * stride;
-    return wide ? *reinterpret_cast<const i64*>(at) : *reinterpret_cast<const int*>(at);
+  // An entry as it is stored. A GPU waits for it only where it is first used.
+  struct Words {
+    int low;
+    int high;  // if it is wide
+  };
+
+  FOVEATE_SHARED Words words(int place) const {
+    const int* at = reinterpret_cast<const int*>(data + place * stride);
+    return {at[0], at[wide ? 1 : 0]};
   }
+  FOVEATE_SHARED i64 entry_of(Words words) const {
+    return wide ? words.high * (i64{1} << 32) + static_cast<u32>(words.low) : words.low;
+  }
+  FOVEATE_SHARED i64 entry(int place) const { return entry_of(words(place)); }
 
   // Requires int32.
   FOVEATE_SHARED void set(int place, int value) const {
@@ -80,18 +90,37 @@ struct KeyList {
   }
 
   // The keys that an entry names among the first `keys`.
-  FOVEATE_SHARED Range named(int place, int keys) const {
-    const i64 n = entry(place);
+  FOVEATE_SHARED Range named(int place, int keys) const { return named_by(entry(place), keys); }
+
+  // -1 if the slot names none of the first `keys`.
+  FOVEATE_SHARED int key(int slot, int keys) const {
+    return key_in(entry(place_of(slot)), slot, keys);
+  }
+
+  // The same for slots that lie `step` apart, whose loads go out together. Those from `end` on name
+  // no key.
+  template <int kCount>
+  FOVEATE_SHARED void keys_of(int (&found)[kCount], int first, int step, int end, int keys) const {
+    i64 entries[kCount];
+    for (int i = 0; i < kCount; ++i)
+      entries[i] = entry(place_of(lesser(first + i * step, end - 1)));
+    for (int i = 0; i < kCount; ++i) {
+      const int slot = first + i * step;
+      found[i] = slot < end ? key_in(entries[i], slot, keys) : -1;
+    }
+  }
+
+  FOVEATE_SHARED int place_of(int slot) const { return block == 1 ? slot : slot / block; }
+
+  FOVEATE_SHARED Range named_by(i64 n, int keys) const {
     if (n < 0 || n >= keys || n * block >= keys) return {0, 0};
     const int first = static_cast<int>(n) * block;
     return {first, lesser(first + block, keys)};
   }
 
-  // -1 if the slot names none of the first `keys`.
-  FOVEATE_SHARED int key(int slot, int keys) const {
-    const int place = block == 1 ? slot : slot / block;
-    const Range range = named(place, keys);
-    const int found = range.begin + (slot - place * block);
+  FOVEATE_SHARED int key_in(i64 n, int slot, int keys) const {
+    const Range range = named_by(n, keys);
+    const int found = range.begin + (slot - place_of(slot) * block);
     return found < range.end ? found : -1;
   }
 };

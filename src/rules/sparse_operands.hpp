@@ -41,7 +41,17 @@ struct Ranking {
     return lesser(static_cast<u32>(rank_of(score, 0, false) >> 32U), ~1U);
   }
   FOVEATE_SHARED constexpr u32 order_of(u32 score, int entry, int entries) const {
-    return entry < always_first || entry >= entries - always_last ? ~0U : order_of(score);
+    return forces(entry, entries) ? ~0U : order_of(score);
+  }
+  FOVEATE_SHARED constexpr bool forces(int entry, int entries) const {
+    return entry < always_first || entry >= entries - always_last;
+  }
+
+  // The bits of a score that has this order.
+  FOVEATE_SHARED static constexpr u32 score_of(u32 order) {
+    constexpr u32 kSign = 0x80000000U;
+    constexpr u32 kMinusInfinity = 0xff800000U;
+    return order == 0 ? kMinusInfinity : order >= kSign ? order - kSign : kSign | (kSign - order);
   }
 };
 

@@ -95,6 +95,19 @@ def test_latent_lists(device, case):
         assert "foveate_sparse_latent" in plans[0]
 
 
+def test_many_heads_reach_their_keys_a_slab_of_queries_at_a_time(device):
+    """The lists are long, so that a slab has room for few, but only their first entries count."""
+    case = LATENT.but(
+        lengths=Lengths((170,), (150,)), heads=100, dim=128, dim_v=64, keep=64, block=64
+    )
+    inputs = case.but(keep=2).inputs()
+    inputs["indices"] = torch.nn.functional.pad(inputs["indices"], (0, 62), value=-1)
+    with _launch.forced(poison=math.nan) as plans:
+        check(case, device, inputs)
+    if device != "cpu" and GPU_BACKEND == "hopper":
+        assert "foveate_sparse_key_gradient" in plans[1]
+
+
 @pytest.mark.parametrize("name", ["latent", "latent-view"])
 def test_latent_lists_on_the_portable_kernels(gpu, name):
     with _launch.forced("portable", poison=math.nan) as plans:

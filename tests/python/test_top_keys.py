@@ -92,6 +92,8 @@ SELECTIONS = {
     "more-than-the-keys": USUAL.but(keep=300),
     "many-queries": USUAL.but(lengths=Lengths((300,), (300,))),
     "long-rows": USUAL.but(lengths=Lengths((2,), (4500,)), keep=2100),
+    "rows-past-the-shortlist": USUAL.but(lengths=Lengths((2,), (9001,)), keep=900, always=(3, 2)),
+    "lists-past-the-shortlist": USUAL.but(lengths=Lengths((1,), (9001,)), keep=5000),
     "no-keys": USUAL.but(lengths=Lengths((3,), (0,))),
     "no-queries": USUAL.but(lengths=Lengths((0,), (5,))),
     "each-head-alone": BY_HEAD.but(lengths=Lengths((70,), (150,))),
@@ -126,6 +128,18 @@ def test_scores_that_differ_in_their_last_bits(device):
     k[0, :, :, 0] = 1
     k[0, :, :, 1], k[0, :, :, 2] = (order // 32 / 32)[:, None], (order % 32 / 32)[:, None]
     indexer = BY_HEAD.but(lengths=Lengths((1,), (700,)), keep=333)
+    inputs = {"q": q.half(), "k": k.half(), "weights": None}
+    indexer.assert_exact(indexer.run(inputs, device), inputs)
+
+
+@pytest.mark.parametrize("distinct", [1, 3, 1000])
+def test_a_long_row_of_close_scores(device, distinct):
+    """So many share the cut's first digits that the selection takes longer to shortlist them."""
+    steps = torch.randint(distinct, (13000,), generator=torch.Generator().manual_seed(0))
+    q, k = torch.zeros(1, 1, 4, 32), torch.zeros(1, 13000, 2, 32)
+    q[..., :2] = torch.tensor([1024, 2.0**-4])
+    k[0, :, :, 0], k[0, :, :, 1] = 1, steps[:, None]
+    indexer = BY_HEAD.but(lengths=Lengths((1,), (13000,)), keep=333)
     inputs = {"q": q.half(), "k": k.half(), "weights": None}
     indexer.assert_exact(indexer.run(inputs, device), inputs)
 

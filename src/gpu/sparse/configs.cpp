@@ -64,7 +64,7 @@ std::vector<Config> candidates(Config config, int members, const gpu::Target& ta
     }
   };
   if (config.pass == Pass::kScores) {
-    if (hopper) add(256, 16, 1, {128, 64});
+    if (hopper) add(256, 16, 1, {256, 128, 64});
     if (!float32) add(128, 4, 1, {64, 32});
     add(64, 4, 1, {64, 32, 16});
     add(32, 2, 1, {16});
@@ -122,19 +122,28 @@ Config configure(const SparseProblem& problem, Pass pass, const gpu::DeviceInfo&
        dtype_text(problem.dense.dtype));
 }
 
+Config key_gradient_after(Config backward, int members) {
+  backward.pass = Pass::kKeyGradient;
+  backward.shape = {round_up(members, backward.shape.rows), 64, 8, 1, 1};
+  backward.softcap = backward.hands_over = false;
+  return backward;
+}
+
 gpu::ListedKernel kernel_of(const Config& config, const std::string& target) {
-  constexpr std::array kNames{"forward", "mass", "backward", "score_gradient", "scores"};
+  constexpr std::array kNames{"forward",      "mass",           "backward",
+                              "key_gradient", "score_gradient", "scores"};
   const auto& [element, pass, head_dim, value_dim, shape, keys, fnuz, unaligned, values_in_keys,
-               softcap, long_lists, separate_dv, fixed_point, weighted, fp8_queries, wgmma, span] =
-      config;
+               softcap, long_lists, separate_dv, fixed_point, weighted, fp8_queries, wgmma, span,
+               hands_over] = config;
   const auto& [rows, columns, warps, slices, stages] = shape;
   const std::string name = kNames.at(static_cast<std::size_t>(pass));
   const std::string spelled = gpu::braced(
       element, concat("Pass{", static_cast<int>(pass), "}"), head_dim, value_dim,
       gpu::braced(rows, columns, warps, slices, stages),
       concat("Storage{", static_cast<int>(keys), "}"), fnuz, unaligned, values_in_keys, softcap,
-      long_lists, separate_dv, fixed_point, weighted, fp8_queries, wgmma, span);
-  const std::string source = (wgmma ? "#define FOVEATE_SPARSE_WGMMA\n" : "") +
+      long_lists, separate_dv, fixed_point, weighted, fp8_queries, wgmma, span, hands_over);
+  const std::string source = std::string(wgmma ? "#define FOVEATE_SPARSE_WGMMA\n" : "") +
+                             (hands_over ? "#define FOVEATE_SPARSE_HANDS_OVER\n" : "") +
                              gpu::rules_preamble(config.as_portable().variant) +
                              sparse_include("config.hpp") +
                              "namespace foveate::sparse {\nconstexpr Config kConfig" + spelled +

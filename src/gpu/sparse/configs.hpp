@@ -17,6 +17,9 @@ bool takes_wgmma(const SparseProblem& problem, const gpu::DeviceInfo& device);
 // Throws FOVEATE_UNSUPPORTED if the device can't serve the problem.
 Config configure(const SparseProblem& problem, Pass pass, const gpu::DeviceInfo& device);
 
+// The kernel that a backward one hands over to.
+Config key_gradient_after(Config backward, int members);
+
 gpu::ListedKernel kernel_of(const Config& config, const std::string& target);
 
 enum class Small : std::uint8_t { kCombine, kCompact, kPrepare, kRoundSums, kSelect };

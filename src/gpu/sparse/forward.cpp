@@ -63,7 +63,8 @@ class ForwardPlan final : public Plan {
     if (compact_ != nullptr) {
       launches.add(*compact_, operands_.all_queries() * operands_.groups, &params);
       const HopperParams latent = latent_params(problem_, params, items_);
-      launches.add(*attend_, lesser<i64>(items_, device_.multiprocessors), &latent);
+      launches.add(*attend_, lesser<i64>(items_, device_.multiprocessors), &latent,
+                   gpu::Start::kOverlapPrevious);
     } else {
       launches.add(*attend_, items_, &params);
     }

@@ -1,5 +1,5 @@
 // Launches a backward pass, of attention or of an indexer's scores:
-// prepare > measure > gradients > round > sink gradient.
+// prepare > measure > gradients > key gradient > round > sink gradient.
 #include <bit>
 
 #include "gpu/sparse/plans.hpp"
@@ -24,6 +24,8 @@ class GradientPlan final : public Plan {
       sums_.fraction_bits = fraction_bits();
       bounds_ = room_.reserve<u32>({sums_.rows, 2});
     }
+    plan_handover();
+    differentiate_ = list(config_);
     if (operands_.dsinks.given()) {
       sink_gradient_ = list(gpu::small_kernel(gpu::Small::kSinkGradient, problem.dense, target_));
       sink_terms_ = room_.reserve<float>({operands_.all_queries(), operands_.heads});
@@ -31,6 +33,53 @@ class GradientPlan final : public Plan {
   }
 
  private:
+  // It pays where several tiles would each scatter to the same keys.
+  void plan_handover() {
+    constexpr i64 kMostBytes = 320 << 20;
+    const int members = operands_.members();
+    if (config_.pass != Pass::kBackward || !config_.wgmma || config_.fixed_point ||
+        config_.separate_dv || config_.head_dim % 64 != 0 || config_.value_dim % 64 != 0 ||
+        members <= config_.shape.rows || members > KeyFactorSlab::kMostHeads) {
+      return;
+    }
+    const Config of_keys = key_gradient_after(config_, members);
+    const i64 slots = round_up<i64>(i64{operands_.lists.keep} * operands_.lists.block, 64);
+    const i64 fitting = kMostBytes / greater<i64>(4 * slots * of_keys.shape.rows, 1);
+    // In whole waves of both kernels, if there is room.
+    const i64 wave = i64{of_keys.resident()} * device_.multiprocessors;
+    if (2 * fitting < wave) return;
+    const i64 groups = fitting < wave ? fitting : fitting / wave * wave;
+    factors_ = {.groups = static_cast<int>(lesser(groups, all_groups())),
+                .slots = static_cast<int>(slots),
+                .heads = of_keys.shape.rows};
+    factor_words_ = room_.reserve<u32>({factors_.groups, slots, factors_.heads});
+    product_words_ =
+        room_.reserve<u32>({backward_ctas(factors_.groups), slots, config_.shape.rows, 2});
+    config_.hands_over = true;
+    key_gradient_ = list(of_keys);
+  }
+
+  i64 all_groups() const { return operands_.all_queries() * operands_.groups; }
+
+  // Each has room of its own for products.
+  i64 backward_ctas(int groups) const {
+    return lesser<i64>(i64{groups} * (factors_.heads / config_.shape.rows),
+                       device_.multiprocessors);
+  }
+
+  void launch_by_slabs(Params params, const Launches& launches) const {
+    KeyFactorSlab& slab = params.factors;
+    slab = factors_;
+    slab.words = launches.at(factor_words_);
+    slab.products = launches.at(product_words_);
+    for (; slab.first < all_groups(); slab.first += slab.groups) {
+      slab.groups = static_cast<int>(lesser<i64>(slab.groups, all_groups() - slab.first));
+      launches.add(*differentiate_, backward_ctas(slab.groups), &params);
+      launches.add(*key_gradient_, i64{slab.groups} * ceil_div(config_.head_dim, kPieceColumns),
+                   &params);
+    }
+  }
+
   // As many as leave room for every entry of every list to name one key.
   int fraction_bits() const {
     constexpr int kFewest = 24;
@@ -58,9 +107,10 @@ class GradientPlan final : public Plan {
     prepare(params, launches);
     for (const bool measuring : {true, false}) {
       params.sums.measuring = measuring;
-      if (measuring && !config_.fixed_point) continue;
+      if (config_.hands_over || (measuring && !config_.fixed_point)) continue;
       launches.add(*differentiate_, count_tiles(config_.shape.rows), &params);
     }
+    if (config_.hands_over) launch_by_slabs(params, launches);
     launches.add(*round_, ctas_for_warps(sums_.rows), &params);
     if (sink_gradient_ == nullptr) return;
     // The terms are weighted already. With the sink itself for an LSE, the kernel's weights are 1.
@@ -76,10 +126,14 @@ class GradientPlan final : public Plan {
   }
 
   Config config_;
-  const gpu::Kernel* differentiate_ = list(config_);
+  const gpu::Kernel* differentiate_ = nullptr;
+  const gpu::Kernel* key_gradient_ = nullptr;
   const gpu::Kernel* round_ = list(Small::kRoundSums);
   const gpu::Kernel* sink_gradient_ = nullptr;
   KeySums sums_;
+  KeyFactorSlab factors_;
+  SparseWorkspace::Piece<u32> factor_words_;
+  SparseWorkspace::Piece<u32> product_words_;
   SparseWorkspace::Piece<u32> sum_words_;
   SparseWorkspace::Piece<u32> bounds_;
   SparseWorkspace::Piece<float> sink_terms_;

@@ -31,13 +31,7 @@ float latent_unit(const SparseProblem& problem) {
 }
 
 HopperParams latent_params(const SparseProblem& problem, const Params& params, i64 items) {
-  // With so few queries to a key, most keys come from memory.
-  constexpr double kFewUses = 4;
-  const rules::SparseOperands& operands = problem.operands;
-  const double keys = static_cast<double>(operands.rows_k()) *
-                      (problem.dense.cached() ? problem.dense.sequences : operands.batch_entries);
-  const double uses = static_cast<double>(operands.all_queries() * params.compact.pitch);
-  HopperParams all{{}, params.compact, static_cast<u32>(items), uses < kFewUses * keys};
+  HopperParams all{{}, params.compact, static_cast<u32>(items)};
   hopper::ForwardParams& forward = all.forward;
   forward.common.schedule.tiling.pack = problem.operands.members();
   forward.common.scores = gpu::score_params(problem.dense, problem.buffers);

@@ -5,11 +5,12 @@
 
 namespace foveate::sparse {
 
-void Launches::add(const gpu::Kernel& kernel, i64 ctas, const void* params) const {
+void Launches::add(const gpu::Kernel& kernel, i64 ctas, const void* params,
+                   gpu::Start start) const {
   constexpr i64 kMostCtas = 1 << 22;  // AMD counts a grid's threads in 32 bits
   if (ctas == 0) return;
   gpu::runtime().launch(kernel, static_cast<unsigned>(lesser(ctas, kMostCtas)),
-                        const_cast<void*>(params), stream_, gpu::Start::kAfterPrevious);
+                        const_cast<void*>(params), stream_, start);
 }
 
 Plan::Plan(const SparseProblem& problem, gpu::DeviceInfo device)

@@ -4,13 +4,14 @@
 #include <memory>
 #include <optional>
 
+#include "gpu/runtime/runtime.hpp"
 #include "gpu/sparse/configs.hpp"
 #include "kernels/sparse/params.hpp"
 #include "problem/sparse_workspace.hpp"
 
 namespace foveate::sparse {
 
-// The launches of one run. Each starts when the one before has ended.
+// The launches of one run.
 class Launches {
  public:
   Launches(void* workspace, void* stream) : workspace_(workspace), stream_(stream) {}
@@ -21,7 +22,8 @@ class Launches {
   }
 
   // A kernel takes all of its work with however many CTAs it gets.
-  void add(const gpu::Kernel& kernel, i64 ctas, const void* params) const;
+  void add(const gpu::Kernel& kernel, i64 ctas, const void* params,
+           gpu::Start start = gpu::Start::kAfterPrevious) const;
 
  private:
   void* workspace_;

@@ -15,21 +15,22 @@ class TopKeysPlan final : public Plan {
     const std::size_t query_bytes = sizeof(float) * pitch_ * operands_.lists.count;
     const auto fitting =
         static_cast<i64>(clamped<std::size_t>(problem.score_bytes / query_bytes, 1, kMaxRows));
-    slab_queries_ = operands_.lists.keep == 0 ? 0 : lesser(fitting, operands_.all_queries());
-    scores_ = room_.reserve<float>({slab_queries_, operands_.lists.count, pitch_});
+    const i64 slabs = greater<i64>(ceil_div(operands_.all_queries(), fitting), 1);
+    slab_queries_ = operands_.lists.keep == 0 ? 0 : ceil_div(operands_.all_queries(), slabs);
+    scores_ = room_.reserve<u32>({slab_queries_, operands_.lists.count, pitch_});
   }
 
  private:
   void launch(Params params, const Launches& launches) const override {
     // Enough columns to repay loading a tile of keys, and enough CTAs to even out causal rows.
-    constexpr int kColumnsATile = 4096;
+    constexpr int kColumnsATile = 16384;
     const i64 wanted_ctas = 16LL * device_.multiprocessors;
     const int lists = operands_.lists.count;
     const int key_tiles = greater(ceil_div(operands_.rows_k(), config_.shape.rows), 1);
 
     prepare(params, launches);
     Slab& slab = params.slab;
-    slab = {.scores = launches.at(scores_),
+    slab = {.orders = launches.at(scores_),
             .pitch = pitch_,
             .queries_a_tile = clamped(kColumnsATile / config_.span, 1, 256)};
     for (; slab_queries_ > 0 && slab.first < operands_.all_queries(); slab.first += slab_queries_) {
@@ -46,7 +47,7 @@ class TopKeysPlan final : public Plan {
   const gpu::Kernel* select_ = list(Small::kSelect);
   i64 pitch_;
   i64 slab_queries_ = 0;
-  SparseWorkspace::Piece<float> scores_;
+  SparseWorkspace::Piece<u32> scores_;
 };
 
 }  // namespace

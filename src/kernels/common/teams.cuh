@@ -59,8 +59,14 @@ struct CtaTeam {
   template <class T>
   FOVEATE_DEVICE static schedule::Sums<T> sums(T value) {
     const schedule::Sums<T> in_warp = WarpTeam::sums(value);
-    const auto& totals = of_each_warp(in_warp.total);
-    schedule::Sums<T> result{in_warp.before, {}};
+    return sums_of_warps(in_warp.total, in_warp.before);
+  }
+
+  // The same for a value that each warp has one of.
+  template <class T>
+  FOVEATE_DEVICE static schedule::Sums<T> sums_of_warps(T value, T before = {}) {
+    const auto& totals = of_each_warp(value);
+    schedule::Sums<T> result{before, {}};
     FOVEATE_UNROLL
     for (int warp = 0; warp < kWarps; ++warp) {
       if (warp == rank() / 32) result.before = result.before + result.total;

@@ -15,26 +15,32 @@ FOVEATE_DEVICE int list_addresses(const rules::SparseOperands& operands, const P
   constexpr int kEach = 8;
   const rules::KeyList list = operands.lists.at(query.batch, query.row, operands.list_of(group));
   const int slots = query.keys > 0 ? operands.lists.keep * list.block : 0;
+  const rules::View& k = operands.k;
+  const char* head = k.row_at(0, 0, operands.kv_head_of(group));
   int count = 0;
   u32 missing = 0;
   FOVEATE_NO_UNROLL
   for (int start = 0; start < slots; start += kEach * Team::size()) {
-    rules::CacheSlot found[kEach];
-    int own = 0;
+    // A warp takes neighbouring slots, a lane each at a time.
+    const int first = start + kEach * (Team::rank() - ptx::lane()) + ptx::lane();
+    int keys[kEach];
+    list.keys_of(keys, first, 32, slots, query.keys);
+    int of_warp = 0;
     FOVEATE_UNROLL
-    for (int i = 0; i < kEach; ++i) {
-      const int slot = start + kEach * Team::rank() + i;
-      found[i] =
-          rules::locate(operands.pages, query, slot < slots ? list.key(slot, query.keys) : -1);
-      own += found[i].row == rules::kNoKey ? 0 : 1;
-      missing |= found[i].entry < 0 ? 1 : 0;
-    }
-    const schedule::Sums<int> sums = Team::sums(own);
-    u64* next = addresses + count + sums.before;
+    for (const int key : keys) of_warp += kernels::WarpTeam::count(key >= 0);
+    const schedule::Sums<int> sums = Team::sums_of_warps(of_warp);
+    int place = count + sums.before;
     FOVEATE_UNROLL
-    for (const auto [entry, row] : found) {
-      if (row == rules::kNoKey) continue;
-      *next++ = reinterpret_cast<u64>(operands.k.row_at(entry, row, operands.kv_head_of(group)));
+    for (const int key : keys) {
+      const auto [entry, row] = rules::locate(operands.pages, query, key);
+      const u32 named = ptx::ballot(key >= 0);
+      const char* address = head + 2 * (entry * k.batch_stride + row * k.row_stride);
+      missing |= entry < 0 ? 1 : 0;
+      if (key >= 0) {
+        addresses[place + ptx::count_bits(named & ptx::low_bits(ptx::lane()))] =
+            reinterpret_cast<u64>(address);
+      }
+      place += ptx::count_bits(named);
     }
     count += sums.total;
   }
@@ -43,6 +49,7 @@ FOVEATE_DEVICE int list_addresses(const rules::SparseOperands& operands, const P
 
 extern "C" __global__ void __launch_bounds__(kSmallThreads)
     foveate_sparse_compact(const __grid_constant__ Params params) {
+  ptx::let_next_kernel_start();
   const rules::SparseOperands& operands = params.operands;
   const CompactLists& compact = params.compact;
   const int parts = params.parts.count;

@@ -10,8 +10,11 @@ using portable::kPanelBytes;
 using portable::kStripeRows;
 using portable::padded;
 
-// kScores is an indexer's forward pass. The others gather the keys of lists.
-enum class Pass : int { kForward, kMass, kBackward, kScoreGradient, kScores };
+// kScores is an indexer's forward pass, and kKeyGradient ends what kBackward hands over. The others
+// gather the keys of lists.
+enum class Pass : int { kForward, kMass, kBackward, kKeyGradient, kScoreGradient, kScores };
+
+constexpr int kPieceColumns = 192;  // of the keys' sums, which a CTA of kKeyGradient adds to
 
 enum class Storage : int { kPlain, kFp8, kScaledRows };
 
@@ -43,8 +46,9 @@ struct Config {
   bool fixed_point = false;  // dK and dV are summed as integers
   bool weighted = false;     // of an indexer
   bool fp8_queries = false;
-  bool wgmma = false;  // finds the dot products
-  int span = 1;        // with kScores, the columns that a query takes
+  bool wgmma = false;       // finds the dot products
+  int span = 1;             // with kScores, the columns that a query takes
+  bool hands_over = false;  // backward leaves dK and dV to kKeyGradient
 
   FOVEATE_SHARED constexpr bool streams_values() const {
     return (pass == Pass::kForward || pass == Pass::kBackward) && !values_in_keys;
@@ -52,6 +56,7 @@ struct Config {
 
   // The CTAs that a multiprocessor's registers should have room for.
   FOVEATE_SHARED constexpr int resident() const {
+    if (pass == Pass::kKeyGradient) return 2;
     return shape.threads() <= 128 && greater(head_dim, value_dim) <= 128 &&
                    element != Element::kFloat32
                ? 3
@@ -94,6 +99,8 @@ struct Config {
   FOVEATE_SHARED constexpr int exchange_pitch() const { return shape.columns + 4; }
   FOVEATE_SHARED constexpr int exchange_bytes() const { return 4 * shape.rows * exchange_pitch(); }
   FOVEATE_SHARED constexpr int shared_bytes() const {
+    if (pass == Pass::kKeyGradient)
+      return control_bytes() + 2 * matrix_bytes(shape.rows, kPieceColumns);
     const int exchanges = pass == Pass::kScores ? 0 : pass == Pass::kBackward ? 2 : 1;
     return first_exchange() + exchanges * exchange_bytes();
   }

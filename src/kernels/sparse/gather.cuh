@@ -83,11 +83,13 @@ struct Exchange {
   // All of the warp's rows.
   FOVEATE_DEVICE static Striped<Fragment<kColumns>> read() { return {{read_from<kColumns>(0)}}; }
 
-  // The transpose of 16 columns.
-  FOVEATE_DEVICE static Fragment<kRows> read_columns(int first) {
-    Fragment<kRows> columns{};
+  // The transpose of 16 columns, in kCount rows.
+  template <int kCount = kRows>
+  FOVEATE_DEVICE static Fragment<kCount> read_columns(int first, int first_row = 0) {
+    Fragment<kCount> columns{};
     columns.each([&](float& x, Cell cell) {
-      x = at(kernels::thread_column() + cell.column(), first + kernels::thread_row(cell.half()));
+      x = at(first_row + kernels::thread_column() + cell.column(),
+             first + kernels::thread_row(cell.half()));
     });
     return columns;
   }
@@ -144,10 +146,13 @@ class HeadTile {
  public:
   // `index` counts the tiles of a group, then the groups of a query, then the queries.
   FOVEATE_DEVICE HeadTile(const Params& params, i64 index)
-      : query(params, index / tiles_a_group(params) / params.operands.groups),
-        group(static_cast<int>(index / tiles_a_group(params) % params.operands.groups)),
+      : among_groups(index / tiles_a_group(params)),
+        query(params, among_groups / params.operands.groups),
+        group(static_cast<int>(among_groups % params.operands.groups)),
+        first_member(static_cast<int>(index % tiles_a_group(params)) * kRows),
+        kv_head(params.operands.kv_head_of(group)),
         operands_(params.operands),
-        first_member_(static_cast<int>(index % tiles_a_group(params)) * kRows) {}
+        list_(operands_.lists.at(query.batch, query.row, operands_.list_of(group))) {}
 
   FOVEATE_DEVICE Both<Row> rows() const {
     return kernels::both([&](int half) {
@@ -168,12 +173,11 @@ class HeadTile {
 
   // The list's slots, up to the last that names a key. For all the threads.
   FOVEATE_DEVICE Range live_slots() const {
-    const rules::KeyList entries = list();
     int end = 0;
     for (int place = static_cast<int>(threadIdx.x); place < operands_.lists.keep && query.keys > 0;
          place += kShape.threads()) {
-      const Range named = entries.named(place, query.keys);
-      if (!named.empty()) end = place * entries.block + named.size();
+      const Range named = list_.named(place, query.keys);
+      if (!named.empty()) end = place * list_.block + named.size();
     }
     for (int step = 1; step < 32; step *= 2) end = greater(end, ptx::exchange(end, step));
     int* ends = shared_at<Control>(0).ends;
@@ -189,26 +193,29 @@ class HeadTile {
   template <class Visit>
   FOVEATE_DEVICE void each_block(Range slots, Visit visit) const {
     const auto column = static_cast<int>(threadIdx.x);
-    const auto locate = [&](const Block& block) {
+    // An entry is read a visit before it is looked at, or its warp would wait for it.
+    const auto read = [&](const Block& block) {
       const int slot = block.first_slot + column;
-      const bool live = column < kColumns && slot < slots.end;
-      return rules::locate(operands_.pages, query, live ? list().key(slot, query.keys) : -1);
+      return column < kColumns && slot < slots.end ? list_.words(list_.place_of(slot))
+                                                   : rules::KeyList::Words{-1, -1};
     };
-    const auto post = [&](const Block& block, rules::CacheSlot slot) {
-      if (column < kColumns) block.slot(column) = slot;
+    const auto post = [&](const Block& block, rules::KeyList::Words words) {
+      if (column >= kColumns) return;
+      const int key = list_.key_in(list_.entry_of(words), block.first_slot + column, query.keys);
+      block.slot(column) =
+          rules::locate(operands_.pages, query, block.first_slot + column < slots.end ? key : -1);
     };
     const auto load = [&](const Block& block) {
       if (block.first_slot >= slots.end) return;
       const auto slot_of = [&](int key) { return block.slot(key); };
-      const int kv_head = operands_.kv_head_of(group);
       fill_keys(block.keys(), operands_.k, kv_head, slot_of);
       if constexpr (kConfig.streams_values())
         fill_keys(block.values(), operands_.v, kv_head, slot_of);
     };
 
     Block block{slots.begin, 0};
-    const rules::CacheSlot second = locate(block.after(1));
-    post(block, locate(block));
+    const auto second = read(block.after(1));
+    post(block, read(block));
     post(block.after(1), second);
     __syncthreads();
     if constexpr (kShape.stages == 2) load(block);
@@ -217,7 +224,7 @@ class HeadTile {
       if constexpr (kShape.stages == 1) load(block);
       await_tiles();
       if constexpr (kShape.stages == 2) load(block.after(1));
-      const rules::CacheSlot later = locate(block.after(2));
+      const auto later = read(block.after(2));
       visit(block);
       post(block.after(2), later);
       if constexpr (kShape.stages == 1) __syncthreads();
@@ -225,19 +232,24 @@ class HeadTile {
     await_tiles();
   }
 
+  FOVEATE_DEVICE rules::CacheSlot locate(int slot, Range slots) const {
+    return rules::locate(operands_.pages, query,
+                         slot < slots.end ? list_.key(slot, query.keys) : -1);
+  }
+
+  const i64 among_groups;  // of all the queries
   const PlacedQuery query;
   const int group;
+  const int first_member;
+  const int kv_head;
 
  private:
   FOVEATE_DEVICE Row row_at(int in_tile) const {
-    return query.head_row(group, operands_.members(), first_member_ + in_tile);
-  }
-  FOVEATE_DEVICE rules::KeyList list() const {
-    return operands_.lists.at(query.batch, query.row, operands_.list_of(group));
+    return query.head_row(group, operands_.members(), first_member + in_tile);
   }
 
   const rules::SparseOperands& operands_;
-  int first_member_;
+  rules::KeyList list_;
 };
 
 FOVEATE_DEVICE i64 all_tiles(const Params& params) {

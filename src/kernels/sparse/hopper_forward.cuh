@@ -35,43 +35,37 @@ class ListedItems {
   u32 index_ = blockIdx.x - gridDim.x;
 };
 
-// The address of one of an item's keys, or 0 past the last.
+// The address of one of an item's keys, or 0 outside them.
 FOVEATE_DEVICE u64 address_of_key(const HopperParams& params, const schedule::WorkItem& item,
                                   int key) {
-  if (key >= item.columns.end) return 0;
-  const u64 address = params.lists.addresses[item.sequence.kv_batch * params.lists.pitch + key];
-  // A buffer comes free only one block's time before it is needed: too late to go to memory.
-  FOVEATE_NO_UNROLL
-  for (int byte = 0; byte < kKeyBytes && params.prefetches; byte += 128) {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): the list holds addresses as integers
-    ptx::prefetch_line(reinterpret_cast<const char*>(address) + byte);
-  }
-  return address;
+  if (!item.columns.holds(key)) return 0;
+  return params.lists.addresses[item.sequence.kv_batch * params.lists.pitch + key];
 }
 
-// A warp must wait for its copies, to fence them for wgmma. So two take the blocks in turn, and one
-// starts its copies while the other's land.
-FOVEATE_DEVICE void gather_keys(Shared& shared, const HopperParams& params, u32 turn) {
+// A buffer comes free only one block's time before it is needed, so two warps fill it together.
+FOVEATE_DEVICE void gather_keys(Shared& shared, const HopperParams& params, int half) {
   u32 step = 0;
   for (auto work = shared.work.first(); work; work = work.next()) {
+    const auto address = [&](int left) {
+      const int key = work.item().columns.begin + (left - 1) * kKeys + 32 * half + ptx::lane();
+      return address_of_key(params, work.item(), key);
+    };
+    u64 rows[1] = {address(work.blocks())};
     FOVEATE_NO_UNROLL
     for (int left = work.blocks(); left > 0; --left, ++step) {
-      if (turn == 0) shared.work.report_blocks_left(left, work.blocks());
-      if (step % 2 != turn) continue;
-      const int key = work.item().columns.begin + (left - 1) * kKeys + ptx::lane();
-      const u64 rows[2] = {address_of_key(params, work.item(), key),
-                           address_of_key(params, work.item(), key + 32)};
+      if (half == 0) shared.work.report_blocks_left(left, work.blocks());
       __syncwarp();
       ptx::Barrier& full = shared.key_pipe.claim(step);
-      hopper::copy_rows<kKeyBytes, 2>(shared.block(step), rows);
+      hopper::copy_rows<kKeyBytes, 2>(shared.block(step), rows, 32 * half);
       ptx::commit_copies();
+      rows[0] = address(left - 1);
       ptx::wait_for_copies<0>();
       ptx::fence_async_reads();
       __syncwarp();
       full.arrive_as_warp();
     }
     // The queue counts on two spare warps. It never gets more than an item ahead of the reports.
-    if (turn == 1) work.release();
+    if (half == 1) work.release();
   }
 }
 
@@ -79,7 +73,7 @@ extern "C" __global__ void __launch_bounds__(hopper::kConfig.warps().threads(), 
     foveate_sparse_latent(const __grid_constant__ HopperParams params) {
   Shared& shared = ptx::dynamic_shared<Shared>();
   if (threadIdx.x == 0) {
-    shared.init();
+    shared.init(2);
     ptx::publish_barriers();
   }
   __syncthreads();
@@ -88,6 +82,7 @@ extern "C" __global__ void __launch_bounds__(hopper::kConfig.warps().threads(), 
   if (warp < 4) {
     ptx::shrink_registers<hopper::kProducerRegisters>();
     if (warp == hopper::kSchedulerWarp) {
+      ptx::wait_for_previous_kernel();
       ListedItems items(params);
       shared.work.serve<ListedItems&>(items,
                                       [&](schedule::WorkItem& posted) { items.complete(posted); });

@@ -10,7 +10,6 @@ struct HopperParams {
   hopper::ForwardParams forward;  // without keys or a schedule, but for the tiling's pack
   CompactLists lists;
   u32 items;
-  bool prefetches;  // the keys are unlikely to be in L2
 };
 
 }  // namespace foveate::sparse

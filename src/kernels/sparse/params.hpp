@@ -8,7 +8,8 @@ namespace foveate::sparse {
 
 constexpr int kSmallThreads = 256;
 constexpr int kRadixBits = 11;
-constexpr int kSelectSharedBytes = 256 + (4 << kRadixBits);
+constexpr int kShortlisted = 4096;
+constexpr int kSelectSharedBytes = 256 + (4 << kRadixBits) + 8 * kShortlisted;
 
 // What a packed batch's offsets say, as the first kernel leaves it.
 struct QueryTable {
@@ -53,7 +54,7 @@ struct KeySums {
 
 // The queries whose scores the workspace holds: a row of `pitch` for each of their lists.
 struct Slab {
-  float* scores = nullptr;
+  u32* orders = nullptr;  // as rules::Ranking gives them
   i64 pitch = 0;
   i64 first = 0;
   int count = 0;
@@ -72,6 +73,25 @@ struct CompactLists {
   schedule::WorkItem* items = nullptr;  // whose kv_batch is the row of `addresses`
 };
 
+// What each key of a list takes from each head, for a slab of groups: dS, and then the weight. They
+// are rounded, and lie as the left operands of products that have keys for rows.
+struct KeyFactorSlab {
+  static constexpr int kMostHeads = 128;
+
+  u32* words = nullptr;
+  u32* products = nullptr;  // for each CTA of backward, two floats for each head and slot
+  i64 first = 0;            // counts the groups of all the queries
+  int groups = 0;
+  int slots = 0;  // a multiple of 64
+  int heads = 0;  // of whole tiles
+
+  // Of 16 slots and 16 heads, which are four words for each lane.
+  FOVEATE_SHARED u32* square(i64 group, int slot, int matrix, int head) const {
+    return words + (((group - first) * slots + slot) * 2 + i64{matrix} * 16) * heads / 2 +
+           i64{head} * 8;
+  }
+};
+
 struct Params {
   rules::SparseOperands operands;
   QueryTable table;
@@ -82,6 +102,7 @@ struct Params {
   KeySums sums;
   Slab slab;
   CompactLists compact;
+  KeyFactorSlab factors;
 };
 
 }  // namespace foveate::sparse

@@ -5,13 +5,10 @@
 
 namespace foveate::sparse {
 
-// Those of a warp's stripes, from `left_row`, with the kWidth rows from `right_row`. `meanwhile()`
-// may run before them or under them.
-template <int kWidth, int kLeftRows, int kRightRows, int kDim, class Meanwhile = Ignore>
+// Those of a warp's stripes, from `left_row`, with the kWidth rows from `right_row`.
+template <int kWidth, int kLeftRows, int kRightRows, int kDim>
 FOVEATE_DEVICE Striped<Fragment<kWidth>> dots_of(Tile<kLeftRows, kDim> left, int left_row,
-                                                 Tile<kRightRows, kDim> right, int right_row,
-                                                 Meanwhile meanwhile = {}) {
-  meanwhile();
+                                                 Tile<kRightRows, kDim> right, int right_row) {
   left = left.moved(left_row, 0);
   right = right.moved(right_row, 0);
   Striped<Fragment<kWidth>> dots;
@@ -70,5 +67,23 @@ FOVEATE_DEVICE void await_tiles() {
   wave::wait_for_copies<0>();
   __syncthreads();
 }
+
+// A warp's stripes of a tile that meets many others. For all the threads, once its copies have
+// begun.
+template <int kLeftRows, int kDim>
+class LeftRows {
+ public:
+  FOVEATE_DEVICE LeftRows(Tile<kLeftRows, kDim> tile, int first_row)
+      : tile_(tile), first_row_(first_row) {}
+
+  template <int kWidth, int kRightRows>
+  FOVEATE_DEVICE Striped<Fragment<kWidth>> dots(Tile<kRightRows, kDim> right, int right_row) const {
+    return dots_of<kWidth>(tile_, first_row_, right, right_row);
+  }
+
+ private:
+  Tile<kLeftRows, kDim> tile_;
+  int first_row_;
+};
 
 }  // namespace foveate::sparse

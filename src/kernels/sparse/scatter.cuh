@@ -130,17 +130,28 @@ class FixedPointSums {
   u32 bound_;
 };
 
+// Of the keys' sums.
+FOVEATE_DEVICE i64 row_of(const rules::SparseOperands& operands, rules::CacheSlot slot,
+                          int kv_head) {
+  return (i64{slot.entry} * operands.rows_k() + slot.row) * operands.kv_heads + kv_head;
+}
+
+// `x` is a thread's values of columns [16 * step, 16 * step + 16).
+template <class BothSums>
+FOVEATE_DEVICE void add_terms(BothSums& rows, int step, const float* x) {
+  rows.of[0].add(step, {x[0], x[1], x[4], x[5]});
+  rows.of[1].add(step, {x[2], x[3], x[6], x[7]});
+}
+
 // `kMatrix` is 0 for dK and 1 for dV. `terms_of(step)` gives 16 columns for the warp's keys.
 template <int kMatrix, int kDim, class TermsOf>
 FOVEATE_DEVICE void scatter(const Params& params, const HeadTile& tile, const Block& block,
                             TermsOf terms_of) {
-  const rules::SparseOperands& operands = params.operands;
   const KeySums& sums = params.sums;
   auto rows = kernels::both([&](int half) {
     const rules::CacheSlot slot = block.slot(first_key() + kernels::thread_row(half));
     const bool repeated = warp_index() % kKeyWarps * kStripeRows >= kColumns;
-    const i64 row = (i64{slot.entry} * operands.rows_k() + slot.row) * operands.kv_heads +
-                    operands.kv_head_of(tile.group);
+    const i64 row = row_of(params.operands, slot, tile.kv_head);
     return Either<kConfig.fixed_point, FixedPointSums, FloatSums>(
         sums, row * sums.pitch + kMatrix * sums.first_of_dv + 2 * kernels::thread_column(),
         2 * row + kMatrix, slot.row != rules::kNoKey && !repeated);
@@ -148,9 +159,7 @@ FOVEATE_DEVICE void scatter(const Params& params, const HeadTile& tile, const Bl
   FOVEATE_NO_UNROLL
   for (int step = warp_index() / kKeyWarps; step < padded(kDim) / 16; step += kStepWarps) {
     const Fragment<16> terms = terms_of(step);
-    const float* x = terms.value;
-    rows.of[0].add(step, {x[0], x[1], x[4], x[5]});
-    rows.of[1].add(step, {x[2], x[3], x[6], x[7]});
+    add_terms(rows, step, terms.value);
   }
   rows[0].end();
   rows[1].end();

@@ -10,8 +10,15 @@ namespace foveate::sparse {
 constexpr int kSpan = kConfig.span;
 static_assert(kShape.slices == 1 && (kConfig.weighted ? kSpan % 8 == 0 : kSpan == 1));
 
+// A block is multiplied in parts, so that the warpgroups fall out of step and keep the tensor cores
+// busy.
+constexpr int kPartColumns = lesser(kColumns, 64);
+constexpr int kParts = kColumns / kPartColumns;
+// The copies hold up their warps, so they go out while other warps have products to run.
+constexpr bool kLoadsLate = kShape.stages == 2 && kParts > 1;
+
 // The weights of the current block's columns, and of the next one's.
-using StagedWeights = float[2][kColumns];
+using StagedWeights = float[2 * kColumns];
 static_assert(sizeof(StagedWeights) <= kConfig.control_bytes());
 
 // Neighbouring queries of one sequence, and one list of each.
@@ -19,12 +26,13 @@ class Run {
  public:
   FOVEATE_DEVICE Run(const Params& params, const PlacedQuery& first, int in_slab, int count,
                      int list)
-      : params_(params),
-        operands_(params.operands),
+      : operands_(params.operands),
         first_(first),
-        in_slab_(in_slab),
+        query_pitch_(params.slab.pitch * operands_.lists.count),
+        orders_(params.slab.orders + in_slab * query_pitch_ + list * params.slab.pitch),
         count_(count),
-        list_(list) {}
+        list_(list),
+        members_(operands_.members()) {}
 
   // For the keys from `first_key` that the tile has room for, up to `end`.
   FOVEATE_DEVICE void score(int first_key, int end) const {
@@ -44,28 +52,34 @@ class Run {
 
     post(0, weight_at(0));
     if constexpr (kShape.stages == 2) load(0);
+    const LeftRows left(keys, portable::stripe_row(0));
     float sums[portable::kStripes][2] = {};
     FOVEATE_NO_UNROLL
     for (int block = 0; block * kColumns < count_ * kSpan; ++block) {
       if constexpr (kShape.stages == 1) load(block);
       await_tiles();
-      float next_weight = 0;
-      auto dots = dots_of<kColumns>(keys, portable::stripe_row(0), heads_of(block), 0, [&] {
-        if constexpr (kShape.stages == 2) load(block + 1);
-        next_weight = weight_at(block + 1);
-      });
-      portable::each_stripe([&](int stripe) {
-        dots[stripe].each([&](float& x, Cell cell) { x *= factors[stripe][cell.half()]; });
-      });
-      if constexpr (kConfig.weighted) {
-        add_heads(sums, dots, block, {first_key, end});
-      } else {
+      if constexpr (kShape.stages == 2 && !kLoadsLate) load(block + 1);
+      const float next_weight = weight_at(block + 1);
+      const int parts = ptx::from_lane(
+          lesser(ceil_div(count_ * kSpan - block * kColumns, int{kPartColumns}), int{kParts}), 0);
+      FOVEATE_NO_UNROLL
+      for (int part = 0; part < parts; ++part) {
+        const int first_column = block * kColumns + part * kPartColumns;
+        auto dots = left.template dots<kPartColumns>(heads_of(block), part * kPartColumns);
         portable::each_stripe([&](int stripe) {
-          dots[stripe].each([&](float& x, Cell cell) {
-            store(block * kColumns + kernels::thread_column() + cell.column(), {first_key, end},
-                  stripe, cell.half(), x);
-          });
+          dots[stripe].each([&](float& x, Cell cell) { x *= factors[stripe][cell.half()]; });
         });
+        if constexpr (kConfig.weighted) {
+          add_heads(sums, dots, first_column, {first_key, end});
+        } else {
+          portable::each_stripe([&](int stripe) {
+            dots[stripe].each([&](float& x, Cell cell) {
+              store(first_column + kernels::thread_column() + cell.column(), {first_key, end},
+                    stripe, cell.half(), x);
+            });
+          });
+        }
+        if (kLoadsLate && part == 0) load(block + 1);
       }
       post(block + 1, next_weight);
       if constexpr (kShape.stages == 1) __syncthreads();
@@ -74,21 +88,22 @@ class Run {
   }
 
  private:
-  FOVEATE_DEVICE static Tile<kColumns, kHeadDim> heads_of(int block) {
-    return {
-        static_cast<u32>(kConfig.first_stage() + block % kShape.stages * kConfig.stage_bytes())};
+  FOVEATE_DEVICE static Tile<kColumns, kHeadDim> heads_of(u32 block) {
+    return {kConfig.first_stage() + block % kShape.stages * kConfig.stage_bytes()};
   }
 
   // -1 for a column that only pads a query's heads, or the run.
   FOVEATE_DEVICE int head_at(int column) const {
-    const bool exists = column < count_ * kSpan && column % kSpan < operands_.members();
-    return exists ? list_ * operands_.members() + column % kSpan : -1;
+    const int member = column % kSpan;
+    return column < count_ * kSpan && member < members_ ? list_ * members_ + member : -1;
   }
 
   FOVEATE_DEVICE void load(int block) const {
     if (block * kColumns >= count_ * kSpan) return;
     fill_heads(heads_of(block), operands_.q, [&](int in_block) -> const char* {
-      const int column = block * kColumns + in_block;
+      u32 row = in_block;
+      ptx::pin(row);  // or the addresses would be kept in registers through the main loop
+      const int column = block * kColumns + static_cast<int>(row);
       const int head = head_at(column);
       return head < 0 ? nullptr
                       : operands_.q.row_at(first_.batch, first_.row + column / kSpan, head);
@@ -103,18 +118,20 @@ class Run {
     return rules::float_at(operands_.weights, first_.batch, first_.row + column / kSpan, head);
   }
   FOVEATE_DEVICE static void post(int block, float weight) {
-    if (threadIdx.x < kColumns) shared_at<StagedWeights>(0)[block % 2][threadIdx.x] = weight;
+    if (threadIdx.x < kColumns)
+      shared_at<StagedWeights>(0)[block % 2 * kColumns + threadIdx.x] = weight;
   }
 
   // Eight columns belong to one query, and after its last the quad adds up.
   FOVEATE_DEVICE void add_heads(float (&sums)[portable::kStripes][2],
-                                const Striped<Fragment<kColumns>>& dots, int block,
+                                const Striped<Fragment<kPartColumns>>& dots, u32 first_column,
                                 Range keys) const {
+    const float* staged =
+        &shared_at<StagedWeights>(0)[first_column % (2 * kColumns) + kernels::thread_column()];
     FOVEATE_UNROLL
-    for (int octet = 0; octet < kColumns / 8; ++octet) {
-      const auto weights = reinterpret_cast<const ptx::Pair&>(
-          shared_at<StagedWeights>(0)[block % 2][8 * octet + kernels::thread_column()]);
-      const u32 end = block * kColumns + 8 * octet + 8;
+    for (int octet = 0; octet < kPartColumns / 8; ++octet) {
+      const auto weights = reinterpret_cast<const ptx::Pair&>(staged[8 * octet]);
+      const u32 end = first_column + 8 * octet + 8;
       portable::each_stripe([&](int stripe) {
         FOVEATE_UNROLL
         for (int half = 0; half < 2; ++half) {
@@ -123,29 +140,36 @@ class Run {
           // Skipping a term takes one instruction fewer than rectifying it.
           sum = x[0] < 0 ? sum : fmaf(weights.low, x[0], sum);
           sum = x[1] < 0 ? sum : fmaf(weights.high, x[1], sum);
-          if ((kColumns % kSpan == 0 ? 8 * octet + 8 : end) % kSpan != 0) continue;
-          const float score = kernels::quad_sum(sum);
-          if (ptx::lane() % 4 == 2 * stripe + half)
-            store(static_cast<int>(end / kSpan) - 1, keys, stripe, half, score);
-          sum = 0;
         }
       });
+      if ((kPartColumns % kSpan == 0 ? 8 * octet + 8 : end) % kSpan != 0) continue;
+      // Each of a quad's threads stores another row's score.
+      const int own = ptx::lane() % 4;
+      float score = 0;
+      FOVEATE_UNROLL
+      for (int i = 0; i < 2 * portable::kStripes; ++i) {
+        const float total = kernels::quad_sum(sums[i / 2][i % 2]);
+        score = own == i ? total : score;
+        sums[i / 2][i % 2] = 0;
+      }
+      if (own < 2 * portable::kStripes)
+        store(static_cast<int>(end / kSpan) - 1, keys, own / 2, own % 2, score);
     }
   }
 
   FOVEATE_DEVICE void store(int query, Range keys, int stripe, int half, float score) const {
     const int key = keys.begin + portable::stripe_row(stripe) + kernels::thread_row(half);
-    const i64 row = i64{in_slab_ + query} * operands_.lists.count + list_;
     if (query < count_ && key < keys.end)
-      params_.slab.scores[row * params_.slab.pitch + key] = score;
+      orders_[query * query_pitch_ + key] = rules::Ranking::order_of(__float_as_uint(score));
   }
 
-  const Params& params_;
   const rules::SparseOperands& operands_;
   const PlacedQuery& first_;
-  int in_slab_;
+  i64 query_pitch_;
+  u32* orders_;  // of the first query
   int count_;
   int list_;
+  int members_;  // found by a division, which the main loop has no time for
 };
 
 extern "C" __global__ void __launch_bounds__(kShape.threads(), kConfig.resident())

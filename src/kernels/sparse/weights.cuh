@@ -59,8 +59,10 @@ FOVEATE_DEVICE Share logits_of(const Params& params, const Block& block, Share l
 // suits their own logits bit for bit, whichever kernel forward took.
 class RowSoftmax {
  public:
-  // Goes over the whole list, for all the threads.
-  FOVEATE_DEVICE RowSoftmax(const Params& params, const HeadTile& tile, Range slots, float scale)
+  // Goes over the whole list, for all the threads. `note(block, products)` hears of each share.
+  template <class Note = Ignore>
+  FOVEATE_DEVICE RowSoftmax(const Params& params, const HeadTile& tile, Range slots, float scale,
+                            Note note = {})
       : params_(params), scale_(scale) {
     float sums[2] = {};
     float dp_sums[2] = {};
@@ -73,6 +75,7 @@ class RowSoftmax {
     tile.each_block(slots, [&](const Block& block) {
       if (!has_share()) return;
       const Products products = products_of(block);
+      note(block, products);
       Share logits = logits_of(params, block, products.dots, scale);
       float tops[2] = {tops_[0], tops_[1]};
       logits.each([&](float& x, Cell cell) { tops[cell.half()] = fmaxf(tops[cell.half()], x); });

@@ -118,6 +118,7 @@ std::vector<Compilation> compilations() {
       {"sm_90a", "backward", grouped(kBackward, FOVEATE_BFLOAT16)},
       {"sm_90a", "forward", {.scaled_rows = true, .cached = true, .queries = 1}},
       {"sm_90a", "backward", backward},
+      {"sm_90a", "key_gradient", backward},
       {"sm_90a", "scores", indexer},
       {"sm_90a", "score_gradient", indexer_backward},
       {"sm_80", "forward", latent},

@@ -41,9 +41,9 @@ struct Shared {
   WorkQueue work;
   PairTickets tickets;  // only in a pair
 
-  FOVEATE_DEVICE void init() {
+  FOVEATE_DEVICE void init(int loaders = 1) {
     handover.init(kScoreWarps, kValueWarps);
-    key_pipe.init(1, kConfig.ctas_a_tile() * (kScoreWarps + kValueWarps));
+    key_pipe.init(loaders, kConfig.ctas_a_tile() * (kScoreWarps + kValueWarps));
     values_may_start.init(kScoreWarps);
     work.init(kScoreWarps + kValueWarps + 2);  // and the two spare warps
     if constexpr (kPaired) tickets.init();
