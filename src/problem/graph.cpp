@@ -29,13 +29,9 @@ bool may_diverge(const Graph& graph, const Node& node) {
 
 // Whether a GPU's widest blocks would spill more than about 100 bytes, going by ptxas's reports.
 bool is_heavy(const Graph& graph) {
-  using enum Op;
   constexpr int kMostLight = 16;
-  constexpr std::array kCostly{kLoad, kLog, kLog2, kSqrt, kPow, kErf, kFloorDiv, kMod};
   int weight = 0;
-  for (const int index : graph.for_logit.of_scores) {
-    weight += std::ranges::count(kCostly, graph.nodes[index].op) != 0 ? 4 : 1;
-  }
+  for (const int index : graph.for_logit.of_scores) weight += weight_of(graph.nodes[index].op);
   return weight > kMostLight;
 }
 
@@ -77,6 +73,12 @@ Registry& registry() {
 
 }  // namespace
 
+int weight_of(Op op) {
+  using enum Op;
+  constexpr std::array kCostly{kLoad, kLog, kLog2, kSqrt, kPow, kErf, kFloorDiv, kMod};
+  return std::ranges::count(kCostly, op) != 0 ? 4 : 1;
+}
+
 int append(std::vector<Node>& nodes, Node node) {
   if (std::ssize(nodes) == kMostNodes) {
     fail(FOVEATE_UNSUPPORTED, "with its derivatives the graph has more than ", kMostNodes,
@@ -92,7 +94,18 @@ int append(std::vector<Node>& nodes, Node node) {
 
 bool Graph::learns() const { return std::ranges::any_of(tensors, &TensorUse::learned); }
 
-Program program_for(const Graph& graph, std::span<const int> results) {
+bool Graph::mask_reads(Op index) const {
+  return any_in(*this, for_keep, [&](const Node& node) { return node.op == index; });
+}
+
+bool Graph::shares_mask() const {
+  constexpr int kMostCheap = 5;
+  int weight = 0;
+  for (const int index : for_keep.of_scores) weight += weight_of(nodes[index].op);
+  return weight > kMostCheap && !mask_reads(Op::kHead);
+}
+
+Program program_for(const Graph& graph, std::span<const int> results, std::span<const Term> terms) {
   std::vector<bool> needed(graph.nodes.size());
   for (const int result : results) {
     if (result != kNoNode) needed[result] = true;
@@ -101,7 +114,9 @@ Program program_for(const Graph& graph, std::span<const int> results) {
   for (int index = static_cast<int>(needed.size()) - 1; index >= 0; --index) {
     if (!needed[index]) continue;
     const Node& node = graph.nodes[index];
-    for (const int input : node.used()) needed[input] = true;
+    if (std::ranges::count(terms, index, &Term::node) == 0) {
+      for (const int input : node.used()) needed[input] = true;
+    }
     const bool varies = (node.depends & (Node::kOnScore | Node::kOnKey)) != 0;
     (varies ? program.of_scores : program.of_rows).push_back(index);
   }

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "foveate/foveate.h"
+#include "rules/graph_arguments.hpp"
 #include "rules/score_rule.hpp"
 
 namespace foveate::graph {
@@ -73,6 +74,9 @@ enum class Op : std::uint8_t {
 // In a graph's text, and in rules::GraphOperations.
 std::string_view name_of(Op op);
 
+// Roughly, in a GPU's instructions.
+int weight_of(Op op);
+
 constexpr int kNoNode = -1;
 // With those of the derivatives.
 constexpr int kMostNodes = 4 * FOVEATE_MAX_GRAPH_NODES;
@@ -118,6 +122,13 @@ struct LearnedLoad {
   Program program;  // for the derivative and the load's indices
 };
 
+// A part of the logit that many scores have in common.
+struct Term {
+  int node;
+  rules::Along along;
+  Program program;
+};
+
 struct Graph {
   int number = 0;    // from 1, in the order in which the process met its graphs
   std::string text;  // without white space
@@ -140,6 +151,9 @@ struct Graph {
 
   bool has_mask() const { return keep != kNoNode; }
   bool learns() const;
+  bool mask_reads(Op index) const;
+  // Whether the mask is the same for all heads, and costs more to find than to read.
+  bool shares_mask() const;
 };
 
 // Checks the text, and throws a Failure that names its first flaw. A graph lasts as long as the
@@ -150,7 +164,12 @@ const Graph& graph_numbered(int number);
 // The steps by which one is made.
 Graph parse(std::string_view text);
 void differentiate(Graph& graph);
+std::vector<Term> terms_of(const Graph& graph);
+// Whether a node depends on the query and the key only through their difference.
+bool follows_distance(const Graph& graph, int node);
 std::string source_of(const Graph& graph);
-Program program_for(const Graph& graph, std::span<const int> results);
+// It leaves out what only `terms` need.
+Program program_for(const Graph& graph, std::span<const int> results,
+                    std::span<const Term> terms = {});
 
 }  // namespace foveate::graph

@@ -1,6 +1,8 @@
 // Spells a graph as a rule for the GPU's compiler. Nothing of the caller's text gets there: only
 // the library's own names, and the numbers of nodes and slots.
+#include <algorithm>
 #include <bit>
+#include <optional>
 
 #include "problem/error.hpp"
 #include "problem/graph.hpp"
@@ -63,21 +65,53 @@ std::string expression_of(const Graph& graph, const Node& node) {
   }
 }
 
-// `head` is its result's type and its name.
-std::string function_of(const Graph& graph, const char* head, const Program& program,
-                        const std::string& result) {
+// A sum or difference with the score takes its scale for nothing.
+std::optional<std::string> fused_sum_of(const Graph& graph, const Node& node, bool wanted) {
+  if (!wanted || (node.op != Op::kAdd && node.op != Op::kSub)) return std::nullopt;
+  const char* sign = node.op == Op::kSub ? "-" : "";
+  const int a = node.inputs[0];
+  const int b = node.inputs[1];
+  if (graph.nodes[a].op == Op::kScore)
+    return concat("fmaf(inputs.dot, inputs.scale, ", sign, variable(b), ")");
+  if (graph.nodes[b].op == Op::kScore)
+    return concat("fmaf(", sign, "inputs.dot, inputs.scale, ", variable(a), ")");
+  return std::nullopt;
+}
+
+const char* type_of(const Node& node) {
   constexpr std::array kTypes{"bool", "int", "i64", "float", "rules::Divisor"};
-  std::string text =
-      concat("  FOVEATE_DEVICE static ", head,
-             "(const rules::GraphArguments& given, rules::Place at, float score) {\n");
+  return kTypes.at(static_cast<std::size_t>(node.type));
+}
+
+// `head` is its result's type and its name.
+std::string function_of(const Graph& graph, const std::string& head, const Program& program,
+                        const std::string& result, std::span<const Term> terms = {},
+                        bool fuses = false) {
+  std::string text = concat("  FOVEATE_DEVICE static ", head,
+                            "(const rules::GraphArguments& given, rules::Place at, float score, "
+                            "const rules::GraphInputs& inputs = {}) {\n");
   for (const std::vector<int>* part : {&program.of_rows, &program.of_scores}) {
     for (const int index : *part) {
       const Node& node = graph.nodes[index];
-      text += concat("    const ", kTypes.at(static_cast<std::size_t>(node.type)), " ",
-                     variable(index), " = ", expression_of(graph, node), ";\n");
+      const auto term = std::ranges::find(terms, index, &Term::node);
+      const std::string value =
+          term == terms.end()
+              ? fused_sum_of(graph, node, fuses).value_or(expression_of(graph, node))
+              : concat("term_at<Term", index, ">(given, at, inputs.terms, ", term - terms.begin(),
+                       ")");
+      text += concat("    [[maybe_unused]] const ", type_of(node), " ", variable(index), " = ",
+                     value, ";\n");
     }
   }
   return concat(text, "    return ", result, ";\n  }\n");
+}
+
+std::string term_of(const Graph& graph, const Term& term) {
+  return concat("struct Term", term.node, " {\n  static constexpr rules::Along kAlong{",
+                static_cast<int>(term.along), "};\n",
+                function_of(graph, concat(type_of(graph.nodes[term.node]), " value"), term.program,
+                            variable(term.node)),
+                "};\n");
 }
 
 std::string learned_load_of(const Graph& graph, const LearnedLoad& learned) {
@@ -87,8 +121,9 @@ std::string learned_load_of(const Graph& graph, const LearnedLoad& learned) {
              variable(learned.derivative), "}");
   return concat("struct Load", learned.load, " {\n  static constexpr int kTensor = ", load.slot,
                 ";\n  static constexpr bool kByKeyAlone = ", std::boolalpha,
-                load.depends == Node::kOnKey, ";\n",
-                function_of(graph, "rules::Share share", learned.program, share), "};\n");
+                load.depends == Node::kOnKey,
+                ";\n  static constexpr bool kByDistance = ", follows_distance(graph, learned.load),
+                ";\n", function_of(graph, "rules::Share share", learned.program, share), "};\n");
 }
 
 }  // namespace
@@ -98,15 +133,22 @@ std::string source_of(const Graph& graph) {
       "#define FOVEATE_GRAPH\n#include \"kernels/fragment/graph_rule.cuh\"\n"
       "namespace foveate::kernels {\n";
   for (const LearnedLoad& learned : graph.learned) text += learned_load_of(graph, learned);
+  const std::vector<Term> terms = terms_of(graph);
+  for (const Term& term : terms) text += term_of(graph, term);
+  const auto term_name = [](const Term& term) { return concat("Term", term.node); };
   const auto load_name = [](const LearnedLoad& learned) { return concat("Load", learned.load); };
   const rules::RuleTraits& traits = graph.rule.traits;
   text += concat("struct Generated : GraphRule<Generated, ", std::boolalpha, traits.derivative,
                  ", ", traits.guarded, "> {\n  using LearnedLoads = rules::Chain<",
-                 joined(graph.learned, ", ", load_name), ">;\n");
+                 joined(graph.learned, ", ", load_name), ">;\n  using Terms = rules::Chain<",
+                 joined(terms, ", ", term_name),
+                 ">;\n  static constexpr bool kSharesMask = ", graph.shares_mask(), ";\n");
   if (graph.logit != kNoNode) {
     const std::string result = concat("{", variable(graph.logit), ", ",
                                       traits.derivative ? variable(graph.derivative) : "1", "}");
-    text += function_of(graph, "rules::Dual<float> logit", graph.for_logit, result);
+    text += function_of(graph, "rules::Dual<float> logit",
+                        program_for(graph, std::array{graph.logit, graph.derivative}, terms),
+                        result, terms, true);
   }
   if (graph.has_mask()) {
     text += function_of(graph, "bool keeps", graph.for_keep, variable(graph.keep));

@@ -68,6 +68,26 @@ struct BlockMap {
   }
 };
 
+// Bits of a mask that is the same for all heads, found once for them. A line of 128 queries has
+// room for some of its squares that are partly hidden: one for each remainder of their column.
+struct SharedMask {
+  static constexpr int kSide = 128;
+  static constexpr int kWays = 32;
+  static constexpr int kWordsASlot = kSide * kSide / 32;
+
+  u32* words;       // null if there are none
+  int* first_keys;  // of the square in each slot, or -1
+  int lines_apart;  // from one sequence to the next; 0 if they share theirs
+
+  FOVEATE_SHARED constexpr i64 slot(int sequence, u32 query, u32 key) const {
+    return (i64{sequence} * lines_apart + query / kSide) * kWays + key / kSide % kWays;
+  }
+  // A query's cells in a fragment, for one thread of its quad.
+  FOVEATE_SHARED constexpr u32& word(i64 slot, u32 query, int in_quad) const {
+    return words[slot * kWordsASlot + (query % kSide * 4 + in_quad)];
+  }
+};
+
 // For each row of blocks, a count and that many columns. Strides are in elements.
 struct BlockList {
   const int* counts;

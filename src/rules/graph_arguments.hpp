@@ -15,6 +15,9 @@ struct Place {
   int key;
 };
 
+// What a part of a graph may depend on, beside the batch and the head.
+enum class Along : int { kQuery, kKey, kDistance };
+
 // A tensor that a graph reads. One of a lower rank has the last axes.
 struct CapturedTensor {
   static constexpr int kAxes = 4;
@@ -72,6 +75,7 @@ struct alignas(64) GraphArguments {
 
   CapturedTensor tensors[kMostTensors];
   BlockMap map;
+  SharedMask shared_mask;
   u32 words[kMostWords];  // of the graph's numbers
 
   FOVEATE_SHARED constexpr int int_at(int word) const { return static_cast<int>(words[word]); }

@@ -51,6 +51,13 @@ struct RowValues {
   const void* address = nullptr;
 };
 
+// What a kernel gives a graph beside the score.
+struct GraphInputs {
+  const u32* terms = nullptr;  // their bits here, if it has found them
+  float dot = 0;               // the score is these two's product, rounded
+  float scale = 0;
+};
+
 // Where a score lies. With vectors for values, only `values.number` and `distance` are known.
 template <class Value>
 struct Site {
@@ -60,6 +67,7 @@ struct Site {
   RowIndex row;
   int column;
   const GraphArguments* graph = nullptr;  // in a kernel that has an expression graph
+  GraphInputs inputs{};
 
   FOVEATE_SHARED int query() const { return row.side == Side::kQuery ? row.position : column; }
   FOVEATE_SHARED int key() const { return row.side == Side::kQuery ? column : row.position; }

@@ -89,6 +89,39 @@ def test_few_blocks_far_from_the_end_of_a_long_line(device, len_q, len_k):
     check(Case(variant, 1, 1, 1, len_q, len_k, dim=128), device)
 
 
+@pytest.mark.parametrize(("batch", "len_k"), [(2, 1100), (1, 4500)])
+def test_a_mask_that_heads_share(device, batch, len_k):
+    """Its bits are found once. Past 4,096 keys, two partial blocks contend for a slot."""
+
+    def variant(case, t):
+        phase = t.integers(7, case.batch, case.len_k)
+
+        def mask(b, h, i, j):
+            near = (i % 4096 - j % 4096).abs() < 40
+            return near & ((i + phase[b, j]) % 3 != 0)
+
+        return None, flex.create_block_mask(mask, batch, None, case.len_q, len_k, t.device)
+
+    check(Case(variant, batch, 4, 2, 1030, len_k, gradients=False), device)
+
+
+def test_terms_by_query_by_key_and_by_distance(device):
+    """A warp finds each once. The last term only looks like a distance."""
+
+    def variant(case, t):
+        names = ("by_query", "by_key", "by_distance", "by_sum")
+        tables = [t.learned(name, t.normal(case.heads, 600)) for name in names]
+
+        def score_mod(score, b, h, i, j):
+            places = (i, j, i - j + 299, i + j)
+            by_query, *others = (x[h, at] for x, at in zip(tables, places, strict=True))
+            return score * by_query.sigmoid() + others[0].tanh() + others[1] + others[2]
+
+        return score_mod, None
+
+    check(Case(variant, 1, 2, 1, 170, 300), device)
+
+
 @pytest.mark.parametrize(("len_q", "splits"), [(1, None), (1, 5), (5, 3), (40, 2)])
 def test_decoding_from_an_offset(device, len_q, splits):
     """A query group shares a tile, though each of its heads has its own window."""

@@ -1,6 +1,7 @@
 #include "gpu/steps/graph_steps.hpp"
 
 #include "gpu/runtime/target.hpp"
+#include "gpu/steps/planned_schedule.hpp"
 
 namespace foveate::gpu {
 namespace {
@@ -20,6 +21,7 @@ GraphSteps::GraphSteps(GpuPlan& plan)
     const rules::BlockLists lists = empty_lists_of(plan.problem);
     map_ = plan.reserve<rules::BlockState>(lists.lines * lists.map.columns);
     map_blocks_ = plan.list(Small::kMapBlocks);
+    plan_shared_mask(plan);
   }
   if (shape.graph->learns()) {
     sums_ = plan.reserve<rules::ExactSum>(shape.exact_sums);
@@ -27,13 +29,39 @@ GraphSteps::GraphSteps(GpuPlan& plan)
   }
 }
 
+void GraphSteps::plan_shared_mask(GpuPlan& plan) {
+  using rules::SharedMask;
+  const Problem& problem = plan.problem;
+  const rules::BlockLists lists = empty_lists_of(problem);
+  // Fewer scores wouldn't repay the launch.
+  constexpr int kFewestHeads = 4;
+  constexpr int kFewestTokens = 1024;
+  if (!may_share_mask(problem) || lists.heads != 1 || problem.heads < kFewestHeads ||
+      std::min(problem.rows_q, problem.rows_k) < kFewestTokens) {
+    return;
+  }
+  const bool by_sequence =
+      lists.map.batch_stride != 0 || problem.flex.graph->mask_reads(graph::Op::kBatch);
+  planes_ = by_sequence ? problem.sequences : 1;
+  lines_ = ceil_div(problem.rows_q, SharedMask::kSide);
+  const i64 slots = checked_items(i64{planes_} * lines_, SharedMask::kWays);
+  mask_words_ = plan.reserve<u32>(slots * SharedMask::kWordsASlot);
+  first_keys_ = plan.reserve<int>(slots);
+  share_mask_ = plan.list(Small::kShareMask);
+}
+
 BoundFlex GraphSteps::begin(const Operands& operands, Launches& launches) const {
   const Buffers& buffers = operands.buffers;
-  const BoundFlex bound =
-      bind_flex(operands.problem, *buffers.flex, map_.in(buffers), sums_.in(buffers));
+  BoundFlex bound = bind_flex(operands.problem, *buffers.flex, map_.in(buffers), sums_.in(buffers));
   if (map_blocks_ != nullptr) {
     launches.add(*map_blocks_, ctas_for(bound.lists.lines, kSmallKernelWarps, most_ctas_),
                  &bound.lists);
+  }
+  if (share_mask_ != nullptr) {
+    bound.arguments.shared_mask = {mask_words_.in(buffers), first_keys_.in(buffers),
+                                   planes_ > 1 ? lines_ : 0};
+    const kernels::ShareMaskParams params{lines_, operands.problem.rows_q, operands.problem.rows_k};
+    launches.add(*share_mask_, planes_ * lines_ * params.kCtasALine, params, &bound.arguments);
   }
   if (gradients_ != nullptr) launch_for_gradients(bound, false, launches);
   return bound;

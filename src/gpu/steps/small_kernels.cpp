@@ -6,6 +6,7 @@
 #include "kernels/small/append_params.hpp"
 #include "kernels/small/step_params.hpp"
 #include "kernels/small/summarize_mask_params.hpp"
+#include "problem/graph.hpp"
 
 namespace foveate::gpu {
 
@@ -34,6 +35,8 @@ ListedKernel small_kernel(Small kernel, const Problem& problem, const std::strin
       return listed("make_step");
     case Small::kPrepare:
       return listed("prepare");
+    case Small::kShareMask:
+      return listed("share_mask", precision_preamble(element) + problem.flex.graph->source);
     case Small::kSinkGradient:
       return listed("sink_gradient");
     case Small::kSumBiasParts:
@@ -42,6 +45,11 @@ ListedKernel small_kernel(Small kernel, const Problem& problem, const std::strin
       return listed("summarize_mask", "",
                     {SummarizeMaskParams::kThreads, SummarizeMaskParams::kSharedBytes});
   }
+}
+
+bool may_share_mask(const Problem& problem) {
+  const graph::Graph* graph = problem.flex.graph;
+  return problem.direction == FOVEATE_FORWARD && graph != nullptr && graph->shares_mask();
 }
 
 KernelList optional_small_kernels(const Problem& problem, const DeviceInfo& device,
@@ -57,6 +65,7 @@ KernelList optional_small_kernels(const Problem& problem, const DeviceInfo& devi
   add(forward && !problem.has(Operand::kKeyScores), Small::kCombineSplits, target);
   add(backward && problem.has(Operand::kSinks), Small::kSinkGradient, target);
   add(backward && problem.has(Operand::kDbias), Small::kSumBiasParts, target);
+  add(may_share_mask(problem), Small::kShareMask, target);
   add(problem.has(Operand::kMask), Small::kSummarizeMask, plain_target(device));
   return kernels;
 }

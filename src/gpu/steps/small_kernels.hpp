@@ -14,12 +14,16 @@ enum class Small : std::uint8_t {
   kMakeStep,
   kMapBlocks,
   kPrepare,
+  kShareMask,
   kSinkGradient,
   kSumBiasParts,
   kSummarizeMask
 };
 
 ListedKernel small_kernel(Small kernel, const Problem& problem, const std::string& target);
+
+// Whether a forward pass is worth a rules::SharedMask, given enough tokens and heads.
+bool may_share_mask(const Problem& problem);
 
 // Those that come and go with what a manifest's entry leaves open: lengths, splits, parts, the
 // schedule, k_new, dsinks, and a mask that the caller summarises.

@@ -34,6 +34,14 @@ FOVEATE_SHARED const rules::GraphArguments& graph_of(const ScoreParams& scores) 
   return reinterpret_cast<const rules::GraphArguments*>(params)[-1];
 }
 
+struct ShareMaskParams {
+  static constexpr int kCtasALine = 4;
+
+  int lines;  // of one sequence
+  int len_q;
+  int len_k;
+};
+
 struct GraphGradientParams {
   bool finishes;  // otherwise it clears them
   rules::GraphGradients gradients;

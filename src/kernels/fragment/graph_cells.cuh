@@ -19,6 +19,25 @@ struct GraphCells {
 
   // Each row's cells in full blocks of the map, and those in partial ones that the mask keeps.
   FOVEATE_DEVICE Both<u32> shown() const {
+    using Shared = rules::SharedMask;
+    if constexpr (kSide == Side::kQuery && Rule::kSharesMask && Shared::kSide % kColumns == 0) {
+      if (given.shared_mask.words != nullptr) {
+        const Shared& shared = given.shared_mask;
+        const auto slots =
+            both([&](int half) { return shared.slot(sequence, tokens[half], column); });
+        const Both<u32> found = both([&](int half) {
+          return shared.word(slots[half], tokens[half], ptx::lane() % 4) >>
+                 column % Shared::kSide / 4;
+        });
+        const bool there = (shared.first_keys[slots[0]] == column / Shared::kSide * Shared::kSide) &
+                           (shared.first_keys[slots[1]] == column / Shared::kSide * Shared::kSide);
+        if (!ptx::any_lane(!there)) return found;
+      }
+    }
+    return find_shown();
+  }
+
+  FOVEATE_DEVICE Both<u32> find_shown() const {
     constexpr Side kAcross = opposite(kSide);
     const rules::BlockMap& map = given.map;
     const auto states_at = [&](int block) {
@@ -57,6 +76,8 @@ struct GraphCells {
       };
       if constexpr (Load::kByKeyAlone) {
         add_by_column(given.tensors[Load::kTensor], term);
+      } else if (Load::kByDistance && has_one_element<Load>()) {
+        add_at_once(given.tensors[Load::kTensor], term);
       } else {
         add_in_runs(given.tensors[Load::kTensor], term);
       }
@@ -113,8 +134,35 @@ struct GraphCells {
     }
   }
 
+  // Whether all the warp's cells read the same, as they do far from the diagonal of a table of
+  // clamped distances. The lanes share out the distances from the warp's last query to its first.
+  template <class Load>
+  FOVEATE_DEVICE bool has_one_element() const {
+    const int first = ptx::from_lane(tokens[0], 0);
+    const int last = ptx::from_lane(tokens[1], 31);
+    const auto element = [&](int distance) {
+      const int key = column + lesser(distance, last - first + kColumns - 1);
+      return Load::share(given, {sequence, heads[0], last, key}, 0).element;
+    };
+    const u32 own = element(ptx::lane());
+    bool differs = own != ptx::from_lane(own, 0);
+    FOVEATE_UNROLL
+    for (int base = 32; base < kColumns + 15; base += 32)
+      differs |= element(base + ptx::lane()) != own;
+    return !ptx::any_lane(differs);
+  }
+
+  template <class TermOf>
+  FOVEATE_DEVICE static void add_at_once(const rules::CapturedTensor& tensor, TermOf term) {
+    Term sum = term(0);
+    FOVEATE_UNROLL
+    for (int index = 1; index < kColumns / 2; ++index) sum.value += term(index).value;
+    FOVEATE_UNROLL
+    for (int step = 1; step < 32; step *= 2) sum.value += ptx::exchange(sum.value, step);
+    if (ptx::lane() == 0) sum.add_to(tensor);
+  }
+
   // Atomics on one address take turns, so neighbours that meet the same element join their terms.
-  // Far from the diagonal of a table of clamped distances, that leaves one for the warp.
   template <class TermOf>
   FOVEATE_DEVICE static void add_in_runs(const rules::CapturedTensor& tensor, TermOf term) {
     Term runs[2] = {term(0), term(2)};

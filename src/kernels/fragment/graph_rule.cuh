@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/common/graph_params.hpp"
+#include "kernels/fragment/graph_terms.cuh"
 #include "kernels/fragment/score_rules.cuh"
 #include "rules/graph_operations.hpp"
 
@@ -43,7 +44,15 @@ struct GraphMath : DeviceMath {
 
 using Operations = rules::GraphOperations<GraphMath>;
 
-// `Rule` adds LearnedLoads, and logit() or keeps() or both.
+// The `index`-th of a logit's terms.
+template <class Term>
+FOVEATE_DEVICE auto term_at(const rules::GraphArguments& given, rules::Place at, const u32* found,
+                            int index) {
+  using Value = decltype(Term::value(given, at, 0));
+  return found == nullptr ? Term::value(given, at, 0) : from_word<Value>(found[index]);
+}
+
+// `Rule` adds Terms and LearnedLoads, and logit() or keeps() or both.
 template <class Rule, bool kDerivative, bool kGuarded>
 struct GraphRule : rules::ScoreRule {  // NOLINT(*-crtp-*): a rule is an aggregate
   static constexpr rules::RuleTraits kTraits{
@@ -51,7 +60,8 @@ struct GraphRule : rules::ScoreRule {  // NOLINT(*-crtp-*): a rule is an aggrega
 
   template <class Math>
   FOVEATE_DEVICE static rules::Dual<float> apply(float score, const rules::Site<float>& at) {
-    return Rule::logit(*at.graph, {at.row.sequence, at.row.head, at.query(), at.key()}, score);
+    return Rule::logit(*at.graph, {at.row.sequence, at.row.head, at.query(), at.key()}, score,
+                       at.inputs);
   }
 };
 

@@ -5,6 +5,7 @@
 #include "kernels/common/variant.hpp"
 #include "kernels/fragment/cell_set.cuh"
 #include "kernels/fragment/graph_cells.cuh"
+#include "kernels/fragment/graph_terms.cuh"
 #include "kernels/fragment/packed_keys.cuh"
 #include "kernels/fragment/rows.cuh"
 #include "kernels/fragment/score_rules.cuh"
@@ -94,9 +95,21 @@ class Logits {
     return !(kFoldsLate && ptx::any_lane(!folds()));
   }
 
-  template <int kColumns>
-  FOVEATE_DEVICE void apply_to_whole(Fragment<kColumns>& dots, int column) const {
-    apply_chain(dots, column, Ignore{});
+  template <int kColumns, class AnyTerms>
+  FOVEATE_DEVICE void apply_to_whole(Fragment<kColumns>& dots, int column,
+                                     const AnyTerms& terms) const {
+    apply_chain(dots, column, terms, Ignore{});
+  }
+
+  // A graph's terms. A kernel whose rows aren't packed may ask while the block's product runs, and
+  // put the answer in the block. Otherwise each cell finds its own.
+  template <int kColumns, bool kWanted = true>
+  using Terms = Either<kHasGraph && ScoreRules::kCount != 0 && kWanted,
+                       SharedTerms<Generated, kSide, kColumns>, NoTerms>;
+
+  template <int kColumns, bool kWanted = true>
+  FOVEATE_DEVICE Terms<kColumns, kWanted> terms(int column) const {
+    return {params_, sequence_, heads_[0], upper_token_, column};
   }
 
   // The cells that a graph's mask shows. A kernel may ask while the block's product runs, and put
@@ -122,13 +135,14 @@ class Logits {
                             OnDerivative on_derivative = {}) const {
     if constexpr (kVariant.rules.guarded && kVariant.rules.derivative) {
       Fragment<kColumns> found;
-      apply_chain(dots, block.column, [&](Cell cell, float x) { found.value[cell.index] = x; });
+      apply_chain(dots, block.column, terms_of(block),
+                  [&](Cell cell, float x) { found.value[cell.index] = x; });
       add_and_hide(dots, block);
       found.each([&](float x, Cell cell) {
         on_derivative(cell, dots.value[cell.index] == -ptx::infinity() ? 0 : x);
       });
     } else {
-      apply_chain(dots, block.column, on_derivative);
+      apply_chain(dots, block.column, terms_of(block), on_derivative);
       add_and_hide(dots, block);
     }
   }
@@ -142,7 +156,7 @@ class Logits {
     Fragment<kColumns> scores = dots;
     scores.each([&](float& x, Cell) { x = ptx::rounded_product(x, params_.scale); });
     if (adds) graph_cells<kColumns>(column).learn(scores, ds);
-    apply_chain(dots, column, [&](Cell cell, float derivative) {
+    apply_chain(dots, column, NoTerms{}, [&](Cell cell, float derivative) {
       float& x = ds.value[cell.index];
       x = x == 0 ? 0 : x * derivative;
     });
@@ -225,6 +239,15 @@ class Logits {
     }
   }
 
+  template <class Block>
+  FOVEATE_DEVICE static auto terms_of(const Block& block) {
+    if constexpr (requires { block.terms; }) {
+      return block.terms;
+    } else {
+      return NoTerms{};
+    }
+  }
+
   // Only for a kernel that has a graph.
   template <int kColumns>
   FOVEATE_DEVICE GraphCells<Generated, kSide, kColumns> graph_cells(int column) const {
@@ -242,8 +265,8 @@ class Logits {
 
   // The scale, unless it is left for later, and then the rules. Products are unfused, so that every
   // kernel rounds a logit alike.
-  template <int kColumns, class OnDerivative>
-  FOVEATE_DEVICE void apply_chain(Fragment<kColumns>& dots, int column,
+  template <int kColumns, class AnyTerms, class OnDerivative>
+  FOVEATE_DEVICE void apply_chain(Fragment<kColumns>& dots, int column, const AnyTerms& terms,
                                   OnDerivative on_derivative) const {
     const float scale = (kVariant.fp8 ? key_scale_ : 1.0F) * params_.scale;
     const auto rescale = [&] {
@@ -258,17 +281,21 @@ class Logits {
     derivatives.each([](float& x, Cell) { x = 1; });
     ScoreRules::each([&]<class Rule>(Rule, int index) {
       const rules::Capture& capture = params_.captures[index];
+      const Fragment<kColumns> unscaled = dots;
       if (index == 0 && !Rule::kTraits.scaled) rescale();
       if (Rule::kTraits.tail && kSide == Side::kQuery && column + kColumns <= tail_start()) return;
       const float inner = index == 0 ? scale * capture.inner : capture.inner;
       const bool folded = kVariant.folded == Folded::kLastRule && index == ScoreRules::kCount - 1;
+      typename AnyTerms::Reader reader;
       dots.each([&](float& x, Cell cell) {
+        const rules::GraphInputs inputs{Rule::kTraits.anywhere ? reader.at(terms, cell) : nullptr,
+                                        unscaled.value[cell.index], index == 0 ? scale : 1};
         rules::Dual<float> y{};
         if (!Rule::kTraits.guarded || Rule::kTraits.anywhere ||
             seen_[cell.half()].holds(column + thread_column() + cell.column())) {
           y = rules_.template apply<Rule>(index, params_.captures, row(cell.half()), column, cell,
                                           Rule::kTraits.scaled ? x * inner : x,
-                                          kHasGraph ? &graph_of(params_) : nullptr);
+                                          kHasGraph ? &graph_of(params_) : nullptr, inputs);
         }
         float& derivative = derivatives.value[cell.index];
         if constexpr (Rule::kTraits.derivative) derivative *= y.derivative;

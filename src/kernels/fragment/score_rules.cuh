@@ -47,13 +47,14 @@ class AppliedRules {
   template <class Rule>
   FOVEATE_DEVICE rules::Dual<float> apply(int index, const rules::Capture* captures,
                                           const RuleRow& row, int column, Cell cell, float score,
-                                          const rules::GraphArguments* graph = nullptr) const {
+                                          const rules::GraphArguments* graph = nullptr,
+                                          const rules::GraphInputs& inputs = {}) const {
     const float ahead =
         static_cast<float>(row.own_column - column) - static_cast<float>(cell.column());
     return Rule::template apply<DeviceMath>(
         score, rules::Site<float>{captures[index], values_[index][cell.half()],
                                   row.index.side == Side::kQuery ? ahead : -ahead, row.index,
-                                  column + thread_column() + cell.column(), graph});
+                                  column + thread_column() + cell.column(), graph, inputs});
   }
 
   // The whole of a chain that has neither factors nor a derivative.

@@ -72,8 +72,10 @@ FOVEATE_DEVICE void finish_weights_and_ds(Fragment<kColumns>& weights, Fragment<
   constexpr bool kDerivative = kVariant.rules.derivative && !kLearns;
   struct KnownBlock : Block {
     Both<u32> shown;
+    typename kernels::Logits<kVariant, kSide>::template Terms<kColumns> terms;
   };
-  const KnownBlock known{block, logits.template shown<kColumns>(block)};
+  const KnownBlock known{block, logits.template shown<kColumns>(block),
+                         logits.template terms<kColumns>(block.column)};
   wait_for_products<kDerivative ? 0 : 1>(weights);
   complete(weights);
   if constexpr (kDerivative) {

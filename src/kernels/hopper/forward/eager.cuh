@@ -29,6 +29,7 @@ class Consumer : Steps<kernels::Softmax> {
   struct KnownBlock : KeyBlocks::Block {
     bool cut;
     Both<u32> shown;
+    Terms terms;
   };
 
   // Up to its last block's weights. Each block's softmax runs under the product of the block before
@@ -70,11 +71,12 @@ class Consumer : Steps<kernels::Softmax> {
     blocks_.next();
     const auto survivors = logits_.survivors<kKeys>(block.column);
     const Both<u32> shown = logits_.shown<kKeys>(block);
+    const Terms found = terms(block.column);
     wait_for_products<kStillRunning>(scores);
     release_keys(work, step);
-    logits_.apply(
-        scores,
-        KnownBlock{block, kVariant.skips() ? logits_.cuts<kKeys>(block.column) : cut_, shown});
+    logits_.apply(scores,
+                  KnownBlock{block, kVariant.skips() ? logits_.cuts<kKeys>(block.column) : cut_,
+                             shown, found});
     shared_.blocks.release(step);
     softmax_.absorb(scores, units(), [&] {
       // Within a basic block ptxas moves the wait for the running product ahead of all the work

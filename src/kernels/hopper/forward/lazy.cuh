@@ -53,22 +53,21 @@ class Consumer : Steps<kernels::LazySoftmax<!kVariant.fp8, kVariant.max_scores>>
 
   struct KnownBlock : KeyBlocks::Block {
     Both<u32> shown;
+    Terms terms;
   };
 
   // Comes while the block's product runs. A listed block has nothing staged but its place.
   FOVEATE_DEVICE KeyBlocks::Block take_block(u32 step) {
     const KeyBlocks::Block block = shared_.blocks.await(step, blocks_.upcoming(), 0);
     shared_.blocks.release(step);
-    if constexpr (kVariant.skips()) listed_ = {block, logits_.shown<kKeys>(block)};
+    terms_ = terms(block.column);
+    if constexpr (kVariant.skips()) listed_ = {block, logits_.shown<kKeys>(block), {}};
     return block;
   }
 
-  FOVEATE_DEVICE auto last_block() const {
-    if constexpr (kVariant.skips()) {
-      return listed_;
-    } else {
-      return KeyBlocks::Block{blocks_.upcoming() + kKeys, false, 0, 0};
-    }
+  FOVEATE_DEVICE KnownBlock last_block() const {
+    if constexpr (kVariant.skips()) return {listed_, listed_.shown, terms_};
+    return {{blocks_.upcoming() + kKeys, false, 0, 0}, {{~0U, ~0U}}, terms_};
   }
 
   FOVEATE_DEVICE const rules::Reach& reach(const Work& work) const {
@@ -152,7 +151,7 @@ class Consumer : Steps<kernels::LazySoftmax<!kVariant.fp8, kVariant.max_scores>>
       wait_for_products<0>(scores);
       release_keys(work, step_);
       if (!usual) break;
-      logits_.apply_to_whole(scores, key);
+      logits_.apply_to_whole(scores, key, terms_);
       fits = softmax_.try_weights(scores, weights_);
     } while (fits && blocks_.left != after_run_);
     return !usual ? Stop::kUnusual : fits ? Stop::kEnd : Stop::kOutgrown;
@@ -162,6 +161,7 @@ class Consumer : Steps<kernels::LazySoftmax<!kVariant.fp8, kVariant.max_scores>>
   Range whole_;        // the keys that all of the warpgroup's rows see
   int after_run_;      // the blocks that follow this run
   KnownBlock listed_;  // the last one taken
+  Terms terms_;
 };
 
 }  // namespace foveate::hopper

@@ -10,6 +10,8 @@ namespace foveate::hopper {
 
 using Scores = Fragment<kKeys>;
 using Weights = Packed<kWeight, kKeys>;
+using Logits = kernels::Logits<kVariant, Side::kQuery>;
+using Terms = Logits::Terms<kKeys, !kConfig.pack_gqa>;
 using Carry = kernels::Carry<padded(kConfig.out_dim())>;
 
 template <class Softmax>
@@ -45,6 +47,10 @@ class Steps {
   }
 
   FOVEATE_DEVICE kernels::Units units() const { return logits_.units(); }
+
+  FOVEATE_DEVICE Terms terms(int column) const {
+    return logits_.terms<kKeys, !kConfig.pack_gqa>(column);
+  }
 
   FOVEATE_DEVICE static bool is_part(const schedule::WorkItem& item) {
     return kConfig.split_kv && ptx::uniform(item.is_part() ? 1 : 0) != 0;
@@ -234,7 +240,7 @@ class Steps {
   u32 step_ = 0;                          // the block whose weights wait for their values
   schedule::BandBlocks<kKeys> blocks_{};  // those whose scores are yet to come
   bool carried_ = false;                  // whether earlier runs' sums are in the Carry
-  kernels::Logits<kVariant, Side::kQuery> logits_;
+  Logits logits_;
   Softmax softmax_;
   Weights weights_;
   // Left undefined, it would make NVRTC 12.8 and older serialise the products.
