@@ -157,10 +157,15 @@ gpu::KernelList list_kernels(const ManifestEntry& entry, const gpu::DeviceInfo& 
                              Backends backends) {
   Problem problem = problem_of(entry, FOVEATE_DEVICE_CUDA);
   const Backend& backend = backend_for(problem, device, backends);
-  gpu::KernelList kernels = backend.list_kernels(problem, device);
-  if (set_unusual_softcap(entry, problem)) {
+  gpu::KernelList kernels;
+  const auto add = [&] {
     kernels.splice(kernels.end(), backend.list_kernels(problem, device));
-  }
+    for (const Backend* rival : rivals_for(problem, device, backends)) {
+      kernels.splice(kernels.end(), rival->list_where_it_excels(problem, device));
+    }
+  };
+  add();
+  if (set_unusual_softcap(entry, problem)) add();
   return kernels;
 }
 

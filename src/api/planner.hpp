@@ -26,7 +26,7 @@ inline std::unique_ptr<Plan> make_plan(const Problem& problem, Backends backends
     const gpu::DeviceInfo device = problem.device_type == FOVEATE_DEVICE_CPU
                                        ? gpu::DeviceInfo{}
                                        : gpu::device_for_planning(problem.device_index);
-    plan = backend_for(problem, device, backends).plan(problem, device);
+    plan = best_backend_for(problem, device, backends).plan(problem, device);
     gpu::load_kernels(problem.device_index, plan->kernels, fetch_kernel);
   });
   return plan;
@@ -39,7 +39,8 @@ inline void warm_up(const Problem& problem, Backends backends) {
   const auto entry = [&] { return aot::entry_of(problem); };
   serve({problem.device_type, problem.device_index}, entry, [&] {
     const gpu::DeviceInfo device = gpu::device_for_planning(problem.device_index);
-    const std::array chosen{&backend_for(problem, device, backends)};
+    std::vector<const Backend*> chosen = rivals_for(problem, device, backends);
+    chosen.insert(chosen.begin(), &backend_for(problem, device, backends));
     gpu::KernelList kernels = aot::list_kernels(entry(), device, chosen);
     gpu::load_kernels(problem.device_index, kernels, fetch_kernel);
   });

@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "problem/features.hpp"
 #include "problem/gpu.hpp"
@@ -52,6 +53,10 @@ struct Backend {
   // The kernels of all the problems that share this one's manifest entry, with repeats. Null on the
   // CPU.
   Query<gpu::KernelList> list_kernels = nullptr;
+  // Whether the problem has sizes at which it beats the back ends before it, and what list_kernels
+  // gives for those sizes alone. Null if there are none.
+  Query<bool> excels = nullptr;
+  Query<gpu::KernelList> list_where_it_excels = nullptr;
 };
 
 // The fastest first.
@@ -63,5 +68,13 @@ void check_requested_backend(const Problem& problem, Backends backends);
 // The first that serves the problem. If none does, says what stops each.
 const Backend& backend_for(const Problem& problem, const gpu::DeviceInfo& device,
                            Backends backends);
+
+// Those after it that serve the problem too, and excel at some sizes.
+std::vector<const Backend*> rivals_for(const Problem& problem, const gpu::DeviceInfo& device,
+                                       Backends backends);
+
+// A rival that excels at the problem's own sizes, or else the first.
+const Backend& best_backend_for(const Problem& problem, const gpu::DeviceInfo& device,
+                                Backends backends);
 
 }  // namespace foveate

@@ -36,6 +36,7 @@ from test_rules import *
 from test_sanitizer import *
 from test_schedule_api import *
 from test_schedules import *
+from test_short_sequences import *
 from test_sizes import *
 from test_splits import *
 from test_steps import *

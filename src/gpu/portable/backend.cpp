@@ -21,9 +21,12 @@ std::optional<std::string> why_unsupported(const Problem& problem, const gpu::De
                   most_head_dim, " for q and ", kMostValueDim, " for v, and ", dims);
   }
   // The key gradient needs the most room of the backward kernels.
-  Pass pass = forward ? Pass::kForward : Pass::kKeyGradient;
+  const SizeClass size = classify(problem, device);
+  Pass pass = forward                ? Pass::kForward
+              : size.short_rows != 0 ? Pass::kShortBackward
+                                     : Pass::kKeyGradient;
   if (problem.direction == FOVEATE_TANGENT) pass = Pass::kTangent;
-  if (!configure(problem, pass, classify(problem, device), device)) {
+  if (!configure(problem, pass, size, device)) {
     return concat("no tile fits in the ", shared_bytes, " bytes of shared memory of ", device.name,
                   " when ", dims, " columns of this type");
   }
@@ -31,6 +34,21 @@ std::optional<std::string> why_unsupported(const Problem& problem, const gpu::De
 }
 
 constexpr gpu::Family<SizeClass> kFamily{gpu::plain_target, classify, classes, plan_pass};
+
+// Hopper's own kernels have a multiprocessor to themselves, and wait through each short sequence.
+bool excels(const Problem& problem, const gpu::DeviceInfo& device) {
+  return short_rows_of(problem, device) != 0;
+}
+
+gpu::KernelList list_where_it_excels(const Problem& problem, const gpu::DeviceInfo& device) {
+  if (short_classes(problem).empty()) return {};
+  constexpr auto kAnyShort = [](const Problem& one, const gpu::DeviceInfo&) {
+    return short_classes(one)[0];
+  };
+  static constexpr gpu::Family<SizeClass> kShort{gpu::plain_target, kAnyShort, short_classes,
+                                                 plan_pass};
+  return gpu::list_kernels_of<kShort>(problem, device);
+}
 
 }  // namespace
 
@@ -40,6 +58,8 @@ constinit const Backend kBackend{"portable",
                                  why_unsupported,
                                  gpu::plan_with<kFamily>,
                                  Features::through(Feature::kFlex),
-                                 gpu::list_kernels_of<kFamily>};
+                                 gpu::list_kernels_of<kFamily>,
+                                 excels,
+                                 list_where_it_excels};
 
 }  // namespace foveate::portable

@@ -65,12 +65,15 @@ struct TileKernel {
   const gpu::Kernel& kernel;
 };
 
+gpu::ScoreOutput::Grid grid_of(const Config& config, const gpu::DeviceInfo& device) {
+  const Shape& shape = config.shape;
+  return {shape.rows(), shape.columns, shape.resident * device.multiprocessors, kMostCtas};
+}
+
 class ScoreOutput final : public gpu::ScoreOutput {
  public:
   ScoreOutput(gpu::GpuPlan& plan, const Config& config)
-      : gpu::ScoreOutput(plan, kernel_of(config, plan.target),
-                         {config.shape.rows(), config.shape.columns,
-                          config.shape.resident * plan.device.multiprocessors, kMostCtas}) {}
+      : gpu::ScoreOutput(plan, kernel_of(config, plan.target), grid_of(config, plan.device)) {}
 
  private:
   void launch_tiles(const Operands& operands, const Arguments& arguments,
@@ -78,9 +81,7 @@ class ScoreOutput final : public gpu::ScoreOutput {
     const ScoreOutputParams params{common_params(operands, arguments.schedule),
                                    arguments.normalizers,
                                    arguments.delta,
-                                   arguments.result,
-                                   shape_,
-                                   arguments.in_parts};
+                                   {arguments.result, shape_, arguments.in_parts}};
     launches.add(kernel_, ctas_, &params);
   }
 };
@@ -117,6 +118,80 @@ class ForwardPlan final : public gpu::ForwardPlan {
   TileKernel main_;
 };
 
+QueryGradientParams query_params(const Operands& operands, const schedule::Schedule& schedule,
+                                 const kernels::Normalizers& normalizers,
+                                 const kernels::RowStatistics& statistics) {
+  return {common_params(operands, schedule),
+          operands.bytes(kOut),
+          operands.bytes(kOutResidual),
+          normalizers,
+          operands.direct<const float>(kDlse),
+          operands.halfwords(kDq),
+          statistics,
+          {}};
+}
+
+// One kernel makes all the gradients. With a bias's, it runs in the place of that one's kernel.
+class ShortBackwardPlan final : public gpu::BackwardPlan {
+ public:
+  ShortBackwardPlan(const Problem& posed, const gpu::DeviceInfo& info, const SizeClass& size)
+      : gpu::BackwardPlan(posed, info, gpu::plain_target(info)) {
+    const Config config = config_for(*this, Pass::kShortBackward, size);
+    const Shape& shape = config.shape;
+    by_queries_ = {
+        *this, {Side::kQuery, shape.rows(), shape.columns}, FOVEATE_SCHEDULE_SINGLE_TILE};
+    reserve_statistics();
+    add_steps(config.variant);
+    if (problem.has(kDbias)) {
+      bias_gradient_ = std::make_unique<WithBias>(*this, config);
+    } else {
+      kernel_ = list(kernel_of(config, target));
+    }
+  }
+
+  std::string summary() const override {
+    return concat("portable backward for ", target, ": short (", by_queries_.summary(), ")",
+                  bias_summary());
+  }
+
+ private:
+  static ShortBackwardParams params_of(const Operands& operands, const schedule::Schedule& schedule,
+                                       const kernels::Normalizers& normalizers,
+                                       const Strided<float>& delta, const ScoreResult& dbias) {
+    const i64 rows = delta.batch_stride * operands.problem.batch_entries();
+    return {query_params(operands, schedule, normalizers, {delta, rows}), operands.halfwords(kDk),
+            operands.halfwords(kDv), dbias};
+  }
+
+  class WithBias final : public gpu::ScoreOutput {
+   public:
+    WithBias(gpu::GpuPlan& plan, const Config& config)
+        : gpu::ScoreOutput(plan, kernel_of(config, plan.target), grid_of(config, plan.device)) {}
+
+   private:
+    void launch_tiles(const Operands& operands, const Arguments& arguments,
+                      gpu::Launches& launches) const override {
+      const ShortBackwardParams params =
+          params_of(operands, arguments.schedule, arguments.normalizers, arguments.delta,
+                    {arguments.result, shape_, arguments.in_parts});
+      launches.add(kernel_, ctas_, &params);
+    }
+  };
+
+  void differentiate(const Operands& operands, const Arguments& arguments,
+                     gpu::Launches& launches) const override {
+    if (kernel_ == nullptr) return;
+    const schedule::ResultShape each{problem.sequences, problem.heads, problem.rows_q,
+                                     problem.rows_k};
+    const ShortBackwardParams params =
+        params_of(operands, arguments.by_queries, arguments.normalizers, arguments.statistics.delta,
+                  {{}, each, false});
+    launches.add(*kernel_, std::min<unsigned>(by_queries_.ctas(), kMostCtas), &params);
+  }
+
+  const gpu::Kernel* kernel_ = nullptr;
+};
+
 // Unless it is fused, no two CTAs add to the same result, and the bits repeat.
 class BackwardPlan final : public gpu::BackwardPlan {
  public:
@@ -147,14 +222,9 @@ class BackwardPlan final : public gpu::BackwardPlan {
                      gpu::Launches& launches) const override {
     const Strided<float> sums{sums_.in(operands.buffers), problem.heads * sums_a_head(problem),
                               sums_a_head(problem), padded(problem.head_dim)};
-    QueryGradientParams of_queries{common_params(operands, arguments.by_queries),
-                                   operands.bytes(kOut),
-                                   operands.bytes(kOutResidual),
-                                   arguments.normalizers,
-                                   operands.direct<const float>(kDlse),
-                                   operands.halfwords(kDq),
-                                   arguments.statistics,
-                                   sums};
+    QueryGradientParams of_queries =
+        query_params(operands, arguments.by_queries, arguments.normalizers, arguments.statistics);
+    of_queries.sums = sums;
     const KeyGradientParams of_keys{common_params(operands, arguments.by_keys),
                                     operands.halfwords(kDk), operands.halfwords(kDv),
                                     arguments.statistics, sums};
@@ -211,6 +281,7 @@ std::unique_ptr<Plan> plan_pass(const Problem& problem, const gpu::DeviceInfo& d
   if (problem.direction == FOVEATE_TANGENT) {
     return std::make_unique<TangentPlan>(problem, device, size);
   }
+  if (size.short_rows != 0) return std::make_unique<ShortBackwardPlan>(problem, device, size);
   return std::make_unique<BackwardPlan>(problem, device, size);
 }
 

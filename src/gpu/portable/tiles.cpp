@@ -38,9 +38,15 @@ bool suits(const Config& config) {
   return shape.staged || !config.fp8_queries;
 }
 
+bool splits_floats(const Config& config, const gpu::Target& target) {
+  return config.variant.element == Element::kFloat32 && target.splits_floats();
+}
+
 // A thread's registers: sums and scores, and a margin for addresses, operands and the rules.
-int registers_of(const Config& config) {
+int registers_of(const Config& config, bool splits) {
   const Variant& variant = config.variant;
+  // It waits more than it multiplies, so more CTAs are worth a few spills.
+  if (config.pass == Pass::kShortBackward) return 96 + padded(variant.widest());
   const Shape& shape = config.shape;
   const int head_sums = shape.slice_of(variant.head_dim) / 2;
   const int value_sums = shape.slice_of(variant.value_dim) / 2;
@@ -50,7 +56,8 @@ int registers_of(const Config& config) {
   if (config.pass == Pass::kKeyGradient) sums = head_sums + value_sums;
   int scores = (config.holds_values() ? 2 : 1) * config.score_columns() / 2;
   if (config.pass == Pass::kTangent) scores += shape.columns / 4 + 16;
-  if (variant.element == Element::kFloat32) scores += std::max(shape.columns / 2, sums);
+  if (variant.element == Element::kFloat32)
+    scores += splits ? 36 : std::max(shape.columns / 2, sums);
   const bool direct = variant.bias != Access::kNone || variant.reads_directly();
   const int rules = direct ? 16 + config.score_columns() / 4 : variant.plain() ? 0 : 16;
   if (config.fused) {
@@ -80,15 +87,16 @@ double cost_of(const Config& config, int rows, bool async_copies) {
   return tiles * (shape.rows() * products + loads) * (1 + 0.08 * idle_warps) * waits;
 }
 
-std::vector<Shape> shapes_for(const Config& config, bool async_copies, int wave_warps) {
+std::vector<Shape> shapes_for(const Config& config, const gpu::Target& target, bool async_copies) {
   const bool score_output = config.pass == Pass::kWeights || config.pass == Pass::kBiasGradient;
-  const bool wide = config.variant.element == Element::kFloat32;
+  const bool float32 = config.variant.element == Element::kFloat32;
+  const bool wide = float32 && !splits_floats(config, target);
   // Beyond 64 columns only plain rules gain.
-  const int most_columns = wide                                                 ? 32
-                           : config.packs_and_splits || !config.variant.plain() ? 64
-                                                                                : 128;
+  const int most_columns = wide                                                            ? 32
+                           : float32 || config.packs_and_splits || !config.variant.plain() ? 64
+                                                                                           : 128;
   std::vector<Shape> shapes;
-  for (int warps = wave_warps; warps <= 8; warps *= 2) {
+  for (int warps = target.amd ? 2 : 1; warps <= 8; warps *= 2) {
     for (int slices = ceil_div(4, warps); warps * slices <= 8; slices *= 2) {
       for (int columns = most_columns; columns >= 16; columns /= 2) {
         for (int stripes = 1; stripes <= (wide || score_output ? 1 : 2); ++stripes) {
@@ -105,6 +113,13 @@ std::vector<Shape> shapes_for(const Config& config, bool async_copies, int wave_
   return shapes;
 }
 
+int resident_of(const Config& config, int registers, const gpu::DeviceInfo& device) {
+  const int threads = config.shape.threads();
+  return std::min({(gpu::shared_limit(device) + kSystemSharedBytes) /
+                       (config.shared_bytes() + kSystemSharedBytes),
+                   kRegisterFile / (threads * std::min(registers, kMostRegisters)), 512 / threads});
+}
+
 // With `columns` of 0, any width of block will do.
 std::optional<Config> cheapest(Config config, const gpu::DeviceInfo& device, int rows,
                                int columns) {
@@ -113,16 +128,13 @@ std::optional<Config> cheapest(Config config, const gpu::DeviceInfo& device, int
   const bool async_copies = target.has_async_copies() && !config.variant.fp8 && !config.unaligned;
   std::optional<Config> best;
   double least = 0;
-  for (const Shape& shape : shapes_for(config, async_copies, target.amd ? 2 : 1)) {
+  for (const Shape& shape : shapes_for(config, target, async_copies)) {
     config.shape = shape;
     const int bytes = config.shared_bytes();
     if (bytes > most_bytes || (columns != 0 && shape.columns != columns)) continue;
     if (!suits(config)) continue;
-    const int registers = registers_of(config);
-    config.shape.resident =
-        std::min({(most_bytes + kSystemSharedBytes) / (bytes + kSystemSharedBytes),
-                  kRegisterFile / (shape.threads() * std::min(registers, kMostRegisters)),
-                  512 / shape.threads()});
+    const int registers = registers_of(config, splits_floats(config, target));
+    config.shape.resident = resident_of(config, registers, device);
     const double spills = registers > kMostRegisters ? registers / 32.0 : 1;
     const double cost = cost_of(config, rows, async_copies) * spills;
     if (!best || cost < least) {
@@ -143,7 +155,37 @@ i64 sums_a_head(const Problem& problem) {
   return i64{round_up(problem.rows_q, 8)} * padded(problem.head_dim);
 }
 
+std::vector<SizeClass> short_classes(const gpu::Unsized& problem) {
+  const Variant variant = problem.variant(Access::kDirect, Access::kDirect);
+  const bool trains = !problem.cached() && !problem.packed && !problem.fp8_inputs() &&
+                      problem.direction != FOVEATE_TANGENT;
+  const bool simple = !problem.key_intervals && !problem.has(Operand::kKeyScores) &&
+                      !problem.has(Operand::kWeights) && variant.rules.graph == nullptr;
+  // A bias's gradient is then not that of the scores.
+  const bool two_gradients = problem.has(Operand::kDbias) && variant.rules.derivative;
+  if (!trains || !simple || two_gradients || variant.element == Element::kFloat32 ||
+      variant.widest() > 128) {
+    return {};
+  }
+  return {{.short_rows = 32}, {.short_rows = 64}};
+}
+
+int short_rows_of(const Problem& problem, const gpu::DeviceInfo& device) {
+  constexpr i64 kFewestWaves = 4;  // that are worth kernels of their own
+  const int longest = std::max(problem.rows_q, problem.rows_k);
+  const bool free =
+      problem.schedule == FOVEATE_SCHEDULE_AUTO && problem.splits == 0 && !problem.batch_invariant;
+  if (longest > 64 || std::min(problem.rows_q, problem.rows_k) == 0 || !free || problem.ragged() ||
+      problem.group_size() != 1 ||
+      i64{problem.sequences} * problem.heads < kFewestWaves * device.multiprocessors ||
+      !device.amd_target.empty() || short_classes(problem).empty()) {
+    return 0;
+  }
+  return longest <= 32 ? 32 : 64;
+}
+
 SizeClass classify(const Problem& problem, const gpu::DeviceInfo& device) {
+  if (const int rows = short_rows_of(problem, device)) return {.short_rows = rows};
   if (problem.direction == FOVEATE_TANGENT) return {};
   if (problem.direction == FOVEATE_BACKWARD) {
     constexpr int kFewestKeys = 448;
@@ -159,9 +201,13 @@ SizeClass classify(const Problem& problem, const gpu::DeviceInfo& device) {
 }
 
 std::vector<SizeClass> classes(const gpu::Unsized& problem) {
-  if (problem.direction == FOVEATE_BACKWARD) return {{}, {.fuses = true}};
+  std::vector<SizeClass> all = short_classes(problem);
+  if (problem.direction == FOVEATE_BACKWARD) {
+    all.insert(all.end(), {{}, {.fuses = true}});
+    return all;
+  }
   if (problem.key_intervals || problem.direction == FOVEATE_TANGENT) return {SizeClass{}};
-  std::vector<SizeClass> all{{16}, {64}, {kManyRows}};
+  all.insert(all.end(), {{16}, {64}, {kManyRows}});
   if (!problem.packed) all.push_back({16, true});
   if (!problem.cached()) all.emplace_back();
   return all;
@@ -185,6 +231,13 @@ std::optional<Config> configure(const gpu::Unsized& problem, Pass pass, const Si
   if (variant.element == Element::kFloat32 || config.fp8_queries || variant.folds_late())
     variant.folded = kernels::Folded::kNothing;
 
+  if (size.short_rows != 0) {
+    if (!device.amd_target.empty()) return std::nullopt;
+    config.shape = {size.short_rows / kStripeRows, 1, 1, size.short_rows, 1, true, 1};
+    config.shape.resident = resident_of(config, registers_of(config, false), device);
+    return config.shared_bytes() <= gpu::shared_limit(device) ? std::optional(config)
+                                                              : std::nullopt;
+  }
   if (pass == Pass::kPrePost) {
     variant = {variant.element, variant.head_dim, variant.value_dim, kernels::Folded::kNothing};
     config.shape = {4, 1, 1, 16, 0, false, variant.head_dim > 128 ? 2 : 4};
@@ -212,7 +265,7 @@ std::optional<Config> configure(const gpu::Unsized& problem, Pass pass, const Si
 
 gpu::KernelSpec spec_of(const Config& config, const std::string& target) {
   constexpr std::array kKernels{"forward",      "query_gradient", "key_gradient", "score_output",
-                                "score_output", "pre_post",       "tangent"};
+                                "score_output", "pre_post",       "tangent",      "short_backward"};
   const auto& [variant, pass, shape, packs_and_splits, paged, values_in_keys, fp8_queries, fused,
                stream_k, fnuz, unaligned, q_rope] = config;
   const auto& [warps, stripes, slices, columns, stages, staged, resident] = shape;
@@ -221,11 +274,13 @@ gpu::KernelSpec spec_of(const Config& config, const std::string& target) {
       variant, "Pass{" + std::to_string(static_cast<int>(pass)) + "}",
       gpu::braced(warps, stripes, slices, columns, stages, staged, resident), packs_and_splits,
       paged, values_in_keys, fp8_queries, fused, stream_k, fnuz, unaligned, q_rope);
-  return {"foveate_portable_" + kernel,
+  return {
+      "foveate_portable_" + kernel,
+      (splits_floats(config, gpu::parse_target(target)) ? "#define FOVEATE_SPLITS_FLOATS\n" : "") +
           gpu::rules_preamble(variant) + include("config.hpp") +
-              "namespace foveate::portable {\nconstexpr Config kConfig" + spelled + ";\n}\n" +
-              (fused ? include("fused.cuh") : "") + include(kernel + ".cuh"),
-          target};
+          "namespace foveate::portable {\nconstexpr Config kConfig" + spelled + ";\n}\n" +
+          (fused ? include("fused.cuh") : "") + include(kernel + ".cuh"),
+      target};
 }
 
 }  // namespace foveate::portable

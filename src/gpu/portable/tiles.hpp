@@ -22,10 +22,15 @@ struct SizeClass {
   int packed_rows = 0;
   bool stream_k = false;
   bool fuses = false;  // the sizes would repay it
+  int short_rows = 0;  // 32 or 64 if a tile and a block of that many hold a whole sequence
 };
 
 SizeClass classify(const Problem& problem, const gpu::DeviceInfo& device);
 std::vector<SizeClass> classes(const gpu::Unsized& problem);
+
+// The part of those two that concerns short sequences.
+int short_rows_of(const Problem& problem, const gpu::DeviceInfo& device);
+std::vector<SizeClass> short_classes(const gpu::Unsized& problem);
 
 // Nothing if even the smallest tile outgrows the chip's shared memory.
 std::optional<Config> configure(const gpu::Unsized& problem, Pass pass, const SizeClass& size,

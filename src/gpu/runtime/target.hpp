@@ -16,6 +16,8 @@ struct Target {
 
   bool has_bfloat16() const { return amd || number >= 80; }
   bool has_async_copies() const { return number >= 80; }
+  // Whether six bf16 products on its tensor cores beat one in fp32, as in a data centre's chips.
+  bool splits_floats() const { return number == 80 || number == 90 || number / 10 == 10; }
   bool has_dependent_launch() const { return number >= 90; }
 };
 

@@ -11,9 +11,13 @@ void BackwardPlan::add_steps(const kernels::Variant& variant) {
   if (problem.has(kDsinks)) sink_gradient_ = list(Small::kSinkGradient);
 }
 
-std::string BackwardPlan::schedules_summary(bool fused, const char* note) const {
+std::string BackwardPlan::bias_summary() const {
   const int parts = bias_gradient_ ? bias_gradient_->parts() : 1;
-  const std::string bias = parts > 1 ? concat(", then dbias in ", parts, " parts") : "";
+  return parts > 1 ? concat(", then dbias in ", parts, " parts") : "";
+}
+
+std::string BackwardPlan::schedules_summary(bool fused, const char* note) const {
+  const std::string bias = bias_summary();
   if (fused) return concat("fused (", by_keys_.summary(), note, ")", bias);
   return concat("dq (", by_queries_.summary(), "), then dk and dv (", by_keys_.summary(), ")",
                 bias);

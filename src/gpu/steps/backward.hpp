@@ -32,6 +32,7 @@ class BackwardPlan : public GpuPlan {
 
   // The end of a summary. `note` follows the schedule of a fused kernel.
   std::string schedules_summary(bool fused, const char* note = "") const;
+  std::string bias_summary() const;  // its last part
 
   PlannedSchedule by_queries_;
   PlannedSchedule by_keys_;

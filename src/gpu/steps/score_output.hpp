@@ -9,6 +9,13 @@ namespace foveate::gpu {
 
 class ScoreOutput {
  public:
+  struct Grid {
+    int rows;
+    int columns;
+    int resident;  // CTAs that the GPU runs at once
+    int most_ctas;
+  };
+
   virtual ~ScoreOutput() = default;
 
   // Follows the kernel that ran `schedule`. Only the gradient needs `delta`.
@@ -20,13 +27,6 @@ class ScoreOutput {
   int parts() const { return sum_ == nullptr ? 1 : shape_.batch; }
 
  protected:
-  struct Grid {
-    int rows;
-    int columns;
-    int resident;  // CTAs that the GPU runs at once
-    int most_ctas;
-  };
-
   struct Arguments {
     schedule::Schedule schedule;
     kernels::Normalizers normalizers;

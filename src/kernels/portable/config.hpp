@@ -21,7 +21,8 @@ enum class Pass : int {
   kWeights,
   kBiasGradient,
   kPrePost,
-  kTangent
+  kTangent,
+  kShortBackward  // all the gradients of a sequence that is one tile and one block
 };
 
 // A CTA holds a tile of rows and streams blocks of `columns` past it: keys past queries, or queries

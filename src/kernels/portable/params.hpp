@@ -71,13 +71,25 @@ struct TangentParams {
   kernels::TangentOperands operands;
 };
 
+// The weights, or the bias's gradient.
+struct ScoreResult {
+  rules::BroadcastView view;  // null if it isn't wanted
+  schedule::ResultShape shape;
+  bool in_parts;  // then it is fp32
+};
+
 struct ScoreOutputParams {
   CommonParams common;
   kernels::Normalizers normalizers;
   Strided<float> delta;
-  rules::BroadcastView result;
-  schedule::ResultShape shape;
-  bool in_parts;  // then the result is fp32
+  ScoreResult result;
+};
+
+struct ShortBackwardParams {
+  QueryGradientParams of_queries;
+  Result dk;
+  Result dv;
+  ScoreResult dbias;
 };
 
 }  // namespace foveate::portable

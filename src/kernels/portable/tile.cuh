@@ -125,32 +125,11 @@ struct Tile {
   // The rows are there after the copies' commit and wait, and a barrier.
   template <bool kNarrow = false, bool kApart = false>
   FOVEATE_DEVICE void fill(const Sources<kRows>& sources) const {
-    constexpr int kUnits = Sources<kRows>::kCount * kPanels;
-    constexpr bool kAsync = wave::kHasAsyncCopies && !kNarrow && !kApart;
-    // Plain loads go out in batches, so that they share one wait.
-    constexpr int kBatch = kAsync || kApart ? 1 : kNarrow ? 8 : 4;
-    FOVEATE_UNROLL
-    for (int first = 0; first < kUnits; first += kBatch) {
-      ptx::Words loaded[kBatch];
+    if constexpr (wave::kHasAsyncCopies && !kNarrow && !kApart) {
       FOVEATE_UNROLL
-      for (int i = 0; i < kBatch; ++i) {
-        if (!kAsync && first + i < kUnits)
-          loaded[i] = unit(sources, first + i).template load<kNarrow, kApart>();
-      }
-      FOVEATE_UNROLL
-      for (int i = 0; i < kBatch; ++i) {
-        if (first + i >= kUnits) continue;
-        const Unit one = unit(sources, first + i);
-        if (!one.exists) continue;
-        if (one.source.missing) {
-          shared_at<ptx::Words>(one.to) = {{~0U, ~0U, ~0U, ~0U}};
-        } else if constexpr (kAsync) {
-          wave::copy_async<16>(one.to, one.source.data + i64{one.column} * kElementBytes,
-                               one.count * kElementBytes);
-        } else {
-          shared_at<ptx::Words>(one.to) = kNarrow ? widened(loaded[i]) : loaded[i];
-        }
-      }
+      for (int i = 0; i < sources.kCount; ++i) copy_row(sources, i);
+    } else {
+      load_and_store<kNarrow, kApart>(sources);
     }
   }
 
@@ -163,6 +142,8 @@ struct Tile {
     int count;   // of the columns that are read
     bool exists;
 
+    FOVEATE_DEVICE void spoil() const { shared_at<ptx::Words>(to) = {{~0U, ~0U, ~0U, ~0U}}; }
+
     template <bool kNarrow, bool kApart>
     FOVEATE_DEVICE ptx::Words load() const {
       constexpr int kBytes = kNarrow ? 1 : kElementBytes;
@@ -174,6 +155,48 @@ struct Tile {
           source.data + i64{column} * kBytes, exists ? count * kBytes : 0);
     }
   };
+
+  FOVEATE_DEVICE void copy_row(const Sources<kRows>& sources, int i) const {
+    const auto each_unit = [&](auto visit) {
+      FOVEATE_UNROLL
+      for (int panel = 0; panel < kPanels; ++panel) {
+        const Unit one = unit(sources, i * kPanels + panel);
+        if (one.exists) visit(one);
+      }
+    };
+    if (sources.of[i].missing) return each_unit([](const Unit& one) { one.spoil(); });
+    each_unit([](const Unit& one) {
+      wave::copy_async<16>(one.to, one.source.data + i64{one.column} * kElementBytes,
+                           one.count * kElementBytes);
+    });
+  }
+
+  // The loads go out in batches, so that they share one wait.
+  template <bool kNarrow, bool kApart>
+  FOVEATE_DEVICE void load_and_store(const Sources<kRows>& sources) const {
+    constexpr int kUnits = Sources<kRows>::kCount * kPanels;
+    constexpr int kBatch = kApart ? 1 : kNarrow ? 8 : 4;
+    FOVEATE_UNROLL
+    for (int first = 0; first < kUnits; first += kBatch) {
+      ptx::Words loaded[kBatch];
+      FOVEATE_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        if (first + i < kUnits)
+          loaded[i] = unit(sources, first + i).template load<kNarrow, kApart>();
+      }
+      FOVEATE_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        if (first + i >= kUnits) continue;
+        const Unit one = unit(sources, first + i);
+        if (!one.exists) continue;
+        if (one.source.missing) {
+          one.spoil();
+        } else {
+          shared_at<ptx::Words>(one.to) = kNarrow ? widened(loaded[i]) : loaded[i];
+        }
+      }
+    }
+  }
 
   FOVEATE_DEVICE Unit unit(const Sources<kRows>& sources, int index) const {
     const int i = index / kPanels;
@@ -220,6 +243,9 @@ class Held {
       });
     }
   }
+
+  // If it is staged.
+  FOVEATE_DEVICE Tile<kShape.rows(), kDim> tile() const { return tile_; }
 
   // Of one of the thread's rows, from byte `at`.
   template <int kBytes>

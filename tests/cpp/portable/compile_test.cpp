@@ -64,6 +64,13 @@ Problem splitting(Problem problem) {
   return problem;
 }
 
+Problem windows(Problem problem) {
+  problem.sequences = 4096;
+  problem.rows_q = problem.rows_k = 49;
+  problem.kv_heads = problem.heads;
+  return problem;
+}
+
 Problem with_every_rule(Problem problem) {
   for (const Operand rule : {Operand::kMask, Operand::kBias, Operand::kAlibiSlopes})
     problem.layouts[rule].present = true;
@@ -115,6 +122,8 @@ std::vector<Case> cases() {
       {"sm_89", "dq_512", training(512), kQueryGradient},
       {"sm_80", "around_fused", bfloat, kPrePost},
       {"sm_90a", "float32", training(128, FOVEATE_FLOAT32), kKeyGradient},
+      {"sm_90a", "short", windows(training(32, FOVEATE_BFLOAT16)), kShortBackward},
+      {"sm_75", "short", windows(training(64)), kShortBackward},
       {"sm_100", "forward", training(256), kForward},
       {"sm_120", "decode", decoding(bfloat), kForward},
       {"sm_89", "split", splitting(decoding(bfloat)), kForward},
