@@ -7,7 +7,7 @@ namespace foveate::schedule {
 
 enum class Policy : int {
   kSingleTile,         // one item a CTA; the hardware balances
-  kStaticPersistent,   // CTA c takes items c, c + ctas, ...
+  kStaticPersistent,   // an item of each wave; see Turns
   kDynamicPersistent,  // a CTA draws a ticket when it is about to run dry
 };
 
@@ -85,7 +85,7 @@ struct Turns {
   u32 ctas;
   const WorkItem* first = nullptr;  // if it is ready, which spares several trips to memory
 
-  // Without tickets, a step's waves go to and fro: a CTA whose item was long next gets a short one.
+  // Without tickets, the waves go to and fro: a CTA whose item was long next gets a short one.
   FOVEATE_SHARED constexpr u32 item_in(u32 wave) const {
     return wave * ctas + (wave % 2 == 0 ? cta : ctas - 1 - cta);
   }
@@ -117,7 +117,7 @@ class Scheduler {
       index_ =
           team_.either(team_.rank() == 0 ? fetch_add(&schedule_.table->tickets_drawn, 1U) : 0U);
     }
-    if (kShape.split_kv && first_ != nullptr && schedule_.policy == Policy::kStaticPersistent) {
+    if (started_ && !schedule_.in_order && schedule_.policy == Policy::kStaticPersistent) {
       index_ = 2 * (index_ / ctas_ + 1) * ctas_ - 1 - index_;  // as Turns::item_in goes on
     } else if (started_ && !schedule_.in_order) {
       index_ += ctas_;

@@ -109,7 +109,11 @@ class BackwardPlan final : public gpu::BackwardPlan {
     const unsigned tiles = by_queries_.ctas();
     if (!keys_.fused) {
       const QueryGradientParams queries = bind_queries(operands, arguments.by_queries, rows);
+      // Where each fills the GPU, letting these kernels start early costs up to 10 us.
+      const bool fills = tiles >= static_cast<unsigned>(device.multiprocessors);
+      if (fills) launches.drain();
       launches.add(*before_, tiles * keys_.ctas_an_item(), queries, operands.graph);
+      if (fills) launches.drain();
       return launch_keys(operands, keys, launches);
     }
     const PrePostParams pass{arguments.by_queries, keys.pre_post};
@@ -125,8 +129,9 @@ class BackwardPlan final : public gpu::BackwardPlan {
     if (clear_keys_ != nullptr) launches.add(*clear_keys_, by_keys_.whole_group_ctas(), &pass);
     launches.add(key_kernel_, by_keys_.ctas() * keys_.ctas_an_item(), keys, operands.graph);
     // The ranks of a packed batch run several calls at once, and the next CTAs would sit waiting on
-    // the multiprocessors that the others need.
-    if (batch.packed() && (keys_.fused || keys_.split)) launches.drain();
+    // the multiprocessors that the others need. After two kernels, they would crowd on the first
+    // that come free.
+    if (keys_.fused ? batch.packed() : keys_.split) launches.drain();
     if (round_keys_ != nullptr) launches.add(*round_keys_, by_keys_.whole_group_ctas(), &pass);
   }
 

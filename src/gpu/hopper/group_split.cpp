@@ -66,7 +66,7 @@ double time_with(const Problem& problem, const KeyGradientConfig& config, int mu
   // Items of many lengths even out, nearly. Equal ones go in waves.
   const double share = waves * (mean * problem.group_size() / parts + ends);
   const bool uneven = problem.ragged() || most > 1.25 * mean;
-  const double items = uneven ? std::max(longest, share + longest / 8) : std::ceil(waves) * longest;
+  const double items = uneven ? std::max(longest, share + longest / 3) : std::ceil(waves) * longest;
   if (parts == 1) return items;
 
   const double pass = tile_bytes * std::max(1 / kOwnBytes, all_tiles / kMemoryBytes);

@@ -123,8 +123,14 @@ double cost(const Problem& problem, int multiprocessors, const Candidate& candid
   const double waves = tiles * problem.sequences * problem.heads / multiprocessors;
   const int edge = problem.band.hides_nothing() ? 0 : candidate.columns;
   const int keys = round_up(typical_keys(problem, queries), candidate.columns) + edge;
-  return (is_uneven(problem) ? std::max(waves, 1.0) : std::ceil(waves)) * candidate.pace *
-         (keys + candidate.ends);
+  if (!is_uneven(problem)) return std::ceil(waves) * candidate.pace * (keys + candidate.ends);
+  // In a few waves, nothing evens out the longest tile.
+  const Range last{greater(queries - 1, 0), queries};
+  const int most_keys =
+      problem.ragged() ? 0 : problem.mean_sequence().reach(Side::kQuery, last).any.size();
+  return candidate.pace *
+         std::max(std::max(waves, 1.0) * (keys + candidate.ends),
+                  1.15 * (round_up(most_keys, candidate.columns) + candidate.ends));
 }
 
 // Small tiles waste the least of a batch that is mostly edges.
@@ -140,8 +146,12 @@ LazyShape best_lazy_shape(const Problem& problem, const Variant& variant, int mu
   if (problem.batch_invariant) {
     candidates.resize(1);
   } else if (may_shrink_for_edges(variant) && is_uneven(problem) &&
+             (problem.ragged() || candidates.size() == 1 || queries <= 2 * kWarpgroupRows) &&
              keys_seen(problem, queries, queries) < 256) {
     return {2, 64, problem.group_size() % 2 == 0};
+  } else if (candidates.back().warpgroups == 4 && queries > 2 * kWarpgroupRows &&
+             !is_uneven(problem) && problem.rows_k <= 3 * 64) {
+    return {4, 64};  // wider blocks would mostly lie past so few keys
   }
   const Candidate best = std::ranges::min(
       candidates, {}, [&](const Candidate& each) { return cost(problem, multiprocessors, each); });
@@ -197,7 +207,10 @@ SizeClass classify(const Problem& problem, const gpu::DeviceInfo& device) {
   if (problem.direction == FOVEATE_BACKWARD) {
     // Two kernels each do the work of the softmax and the rules, which weighs more at small dims.
     const int fewest_keys = variant.widest() <= kPanelColumns ? 384 : variant.plain() ? 768 : 512;
-    size.fuses = gpu::repays_fusing(problem, fewest_keys, sum_floats(problem));
+    // A mid-sized problem's sums stay in L2, where their two passes cost little.
+    const i64 sum_bytes = 4 * sum_floats(problem);
+    const bool cached = sum_bytes >= device.l2_bytes / 16 && sum_bytes <= device.l2_bytes * 2 / 5;
+    size.fuses = gpu::repays_fusing(problem, cached ? 256 : fewest_keys, sum_floats(problem));
     size.tall_queries = repays_tall_tiles(problem, Side::kQuery, 1.08);
     size.tall_keys = repays_tall_tiles(problem, Side::kKey, 1.15);
     size.group_parts =

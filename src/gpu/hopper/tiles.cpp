@@ -228,6 +228,8 @@ TangentConfig tangent_config(const Unsized& problem, const SizeClass& size) {
   const Variant variant = variant_of(problem, size, Access::kStaged);
   TangentConfig config{variant,
                        {2, columns_for(variant, padded(variant.value_dim) / 2, 24), 1, 2, 2}};
+  // A third warpgroup hides more of the others' softmax.
+  if (variant.plain() && variant.widest() <= kPanelColumns) config.shape = {3, 64, 1, 2, 2};
   narrow_to_fit(config);
   raise_if_room(config, {&config.shape.tile_stages});
   return config;

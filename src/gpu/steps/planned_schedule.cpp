@@ -44,15 +44,29 @@ constexpr auto kPolicies = std::to_array<NamedPolicy>({
     {Policy::kDynamicPersistent, FOVEATE_SCHEDULE_DYNAMIC_PERSISTENT, "dynamic persistent"},
 });
 
+// Whether waves that go to and fro share out the items of a dense batch well enough.
+bool is_balanced_by_waves(const Problem& problem, const schedule::Tiling& tiling, i64 waves) {
+  if (problem.ragged() || problem.has(Operand::kMask) || problem.flex.has_lists()) return false;
+  if (problem.band.hides_nothing() && waves <= 8) return true;
+  if (tiling.side != Side::kQuery || problem.direction != FOVEATE_FORWARD) return false;
+  // An item this short is over before the next one's ticket has come.
+  constexpr int kFewColumns = 320;
+  if (problem.mean_sequence().typical_partners(Side::kQuery) <= kFewColumns) return true;
+  const i64 columns = i64{problem.sequences} * problem.kv_heads * problem.rows_k;
+  const bool longest_first = columns <= tiling.cached_columns;
+  return !problem.band.hides_nothing() && longest_first && waves <= 16;
+}
+
 // Drawing tickets costs a launch, and gains about 2% even on equal items, as multiprocessors differ
 // in their distance from memory.
-Policy policy_for(const Problem& problem, foveate_schedule asked, i64 items, int wave) {
+Policy policy_for(const Problem& problem, const schedule::Tiling& tiling, foveate_schedule asked,
+                  i64 items, int wave) {
   const auto* forced = std::ranges::find(kPolicies, asked, &NamedPolicy::forced_by);
   if (forced != kPolicies.end()) return forced->policy;
   if (items <= wave) return Policy::kSingleTile;
-  const bool equal = problem.band.hides_nothing() && !problem.ragged() &&
-                     !problem.has(Operand::kMask) && !problem.flex.has_lists();
-  return equal && items <= i64{8} * wave ? Policy::kStaticPersistent : Policy::kDynamicPersistent;
+  return is_balanced_by_waves(problem, tiling, ceil_div<i64>(items, wave))
+             ? Policy::kStaticPersistent
+             : Policy::kDynamicPersistent;
 }
 
 }  // namespace
@@ -123,7 +137,8 @@ PlannedSchedule::PlannedSchedule(GpuPlan& plan, const TileShape& shape, foveate_
   const bool lists_itself = shape.split_kv && !problem.packed && asked == FOVEATE_SCHEDULE_AUTO &&
                             problem.sequences <= schedule::SmallTable::kMostSequences &&
                             unsplit <= wave;
-  policy_ = lists_itself ? Policy::kStaticPersistent : policy_for(problem, asked, items, wave);
+  policy_ =
+      lists_itself ? Policy::kStaticPersistent : policy_for(problem, tiling_, asked, items, wave);
   ctas_ = policy_ == Policy::kSingleTile ? items : std::min(items, wave);
   // Other kernels ask a packed batch's table whether its offsets are in order.
   if (problem.packed || (items > 0 && !lists_itself && (listed || draws_tickets()))) {
@@ -163,9 +178,10 @@ PlannedSchedule PlannedSchedule::in_step(const Problem& problem, const DeviceInf
   // Beside a schedule, tickets take a launch to clear, which a few waves don't repay.
   constexpr int kFewWaves = 2;
   const bool few = problem.scheduled && unsplit <= kFewWaves * device.multiprocessors;
-  planned.policy_ = chosen || (tickets && !few)
-                        ? policy_for(problem, problem.schedule, items, device.multiprocessors)
-                        : Policy::kStaticPersistent;
+  planned.policy_ =
+      chosen || (tickets && !few)
+          ? policy_for(problem, planned.tiling_, problem.schedule, items, device.multiprocessors)
+          : Policy::kStaticPersistent;
   planned.ctas_ =
       planned.policy_ == Policy::kSingleTile ? items : std::min(items, device.multiprocessors);
   return planned;

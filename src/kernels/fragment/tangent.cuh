@@ -61,11 +61,11 @@ class Tangent {
   FOVEATE_DEVICE Both<Finish> finish(Fragment<kColumns>& sums, int first_column,
                                      float survivor_scale) const {
     const Both<float> totals = both([&](int half) { return total(half); });
+    const auto outputs = both([&](int half) { return Output(operands_, rows_[half]); });
     sums.each([&](float& x, Cell cell) {
       const int column = first_column + thread_column() + cell.column();
-      const Row& row = rows_[cell.half()];
-      if (!row.used || column >= kVariant.value_dim) return;
-      x = x * survivor_scale - totals[cell.half()] * output_at(row, column);
+      x = x * survivor_scale -
+          totals[cell.half()] * outputs[cell.half()].at(lesser(column, kVariant.value_dim - 1));
     });
     return both([&](int half) {
       const Row& row = rows_[half];
@@ -118,18 +118,36 @@ class Tangent {
                          (dsink - centres_[half]);
   }
 
-  FOVEATE_DEVICE float output_at(const Row& row, int column) const {
-    const u16* out = operands_.out.at(row.position);
-    if constexpr (kElement == Element::kFloat32) {
-      return reinterpret_cast<const float*>(out)[column];
-    } else {
-      const float stored = ptx::unpack<kElement>(out[column]).low;
-      if (operands_.residuals.data == nullptr) return stored;
-      const auto residual = static_cast<signed char>(operands_.residuals.at(row.position)[column]);
-      return __uint_as_float(
-          rules::restored(__float_as_uint(stored), residual, kElement == Element::kFloat16));
+  // A row of the output. Something stands in for whatever is missing, so that the loads need no
+  // branches and go out together.
+  class Output {
+   public:
+    FOVEATE_DEVICE Output(const TangentOperands& operands, const Row& row)
+        : restores_(operands.residuals.data != nullptr),
+          out_(operands.out.at(place_of(row))),
+          residuals_(restores_ ? operands.residuals.at(place_of(row))
+                               : reinterpret_cast<const char*>(out_)) {}
+
+    FOVEATE_DEVICE float at(int column) const {
+      if constexpr (kElement == Element::kFloat32) {
+        return reinterpret_cast<const float*>(out_)[column];
+      } else {
+        const auto residual = static_cast<signed char>(residuals_[column]);
+        return __uint_as_float(
+            rules::restored(__float_as_uint(ptx::unpack<kElement>(out_[column]).low),
+                            restores_ ? residual : 0, kElement == Element::kFloat16));
+      }
     }
-  }
+
+   private:
+    FOVEATE_DEVICE static Position place_of(const Row& row) {
+      return row.used ? row.position : Position{};
+    }
+
+    bool restores_;
+    const u16* out_;
+    const char* residuals_;
+  };
 
   const TangentOperands& operands_;
   const schedule::WorkItem& item_;
