@@ -73,12 +73,13 @@ class Generator {
   // Draws all that an entry leaves open.
   Problem completed(Problem problem) {
     problem.sequences = size(512);
-    const int len_q = size(20000);
-    const int len_k = chance(2) ? len_q : size(200000);
+    const bool windows = chance(10);
+    const int len_q = size(windows ? 64 : 20000);
+    const int len_k = chance(2) ? len_q : size(windows ? 64 : 200000);
     problem.rows_q = len_q * (problem.packed ? problem.sequences : 1);
     problem.rows_k = len_k * (problem.packed && !problem.cached() ? problem.sequences : 1);
     problem.kv_heads = 1 + size(8);
-    problem.heads = problem.kv_heads * (1 + size(16));
+    problem.heads = problem.kv_heads * (windows ? 1 : 1 + size(16));
     if (problem.band.chunk != 0) {
       problem.band.chunk = 0;
       (chance(2) ? problem.band.chunk : problem.band.left) = 1 + size(10000);
@@ -152,7 +153,7 @@ class Generator {
 std::set<gpu::KernelSpec> kernels_taken(const Problem& problem, const gpu::DeviceInfo& device) {
   std::set<gpu::KernelSpec> kernels;
   try {
-    const auto plan = backend_for(problem, device, built_backends()).plan(problem, device);
+    const auto plan = best_backend_for(problem, device, built_backends()).plan(problem, device);
     for (const gpu::ListedKernel& listed : plan->kernels) kernels.insert(listed.spec);
   } catch (const Failure& failure) {
     EXPECT_EQ(failure.status(), FOVEATE_UNSUPPORTED) << failure.what();
