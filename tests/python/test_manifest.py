@@ -305,7 +305,13 @@ def test_a_dry_run_lists_only_what_the_manifest_names(path, capsys, monkeypatch)
     assert main(["build", str(path), "--dry-run", "-o", str(path.parent / "out")]) == 0
     *rows, total = (line.split() for line in capsys.readouterr().out.splitlines())
     assert total == [str(len(rows)), "GPU", "kernels"]
-    assert {row[0] for row in rows} == {"sm_90a"}
+    assert {row[0] for row in rows} == {"sm_90a", "sm_90"}
+    for_short_sequences = {row[1] for row in rows if row[0] == "sm_90"}
+    assert for_short_sequences == {
+        "foveate_combine_splits",
+        "foveate_portable_forward",
+        "foveate_prepare",
+    }
     assert not any("gradient" in row[1] for row in rows)
     forward = [row for row in rows if row[1] == "foveate_forward"]
     assert {(row[3], row[4]) for row in forward} == {
