@@ -80,10 +80,11 @@ foveate_problem problem_of(const nb::dict& tensors, const nb::tuple& options, in
 
 nb::str run(const nb::dict& tensors, const nb::tuple& options, int gpu, const nb::int_& stream,
             int threads, foveate_backend backend, foveate_schedule schedule, bool warms_up,
-            nb::handle allocate) {
+            nb::handle allocate, bool heads_first) {
   PerOperand<foveate_tensor> descriptions;
   const foveate_problem problem =
       problem_of(tensors, options, gpu, threads, backend, schedule, descriptions);
+  if (heads_first) put_lengths_first(descriptions);
   void* const queue = PyLong_AsVoidPtr(stream.ptr());
 
   const Plan plan = make_plan(problem, warms_up);

@@ -67,6 +67,15 @@ inline void complete_rank(const OperandSpec& spec, foveate_tensor& table) {
   }
 }
 
+// For a forward pass whose tensors are (batch, heads, length, dim).
+inline void put_lengths_first(PerOperand<foveate_tensor>& descriptions) {
+  for (const Operand operand : {Operand::kQ, Operand::kK, Operand::kV, Operand::kOut}) {
+    foveate_tensor& tensor = descriptions[operand];
+    std::swap(tensor.shape[1], tensor.shape[2]);
+    std::swap(tensor.strides[1], tensor.strides[2]);
+  }
+}
+
 // `tensors` maps the names of the problem's fields to tensors on one device, and `flex` to a Flex.
 // The problem comes to point into `descriptions`.
 inline void set_operands(const nb::dict& tensors, PerOperand<foveate_tensor>& descriptions,

@@ -17,13 +17,15 @@ def run(
     schedule: int,
     warms_up: bool,
     allocate: Callable[[Tensor, int], Tensor],
+    heads_first: bool,
     /,
 ) -> str:
     """Plans and runs one pass, backward if there is a `dout`, and returns the plan's summary.
 
     `tensors` has the names of `foveate_problem`'s fields. `gpu` is a CUDA device index, or -1 for
     the CPU. `allocate(q, size)` gives that many bytes on q's device, if the plan needs any. With
-    `warms_up` it first loads every kernel of the problem's variant.
+    `warms_up` it first loads every kernel of the problem's variant. With `heads_first`, q, k, v and
+    out are (batch, heads, length, dim).
     """
 
 def are_plain(tensors: Collection[object], /) -> bool:

@@ -152,6 +152,15 @@ def forward_into(
     return results
 
 
+def forward_heads_first(tensors: Operands, options: Options) -> None:
+    """Takes q, k, v and out as (batch, heads, length, dim), which spares making four views."""
+    try:
+        _run_in_place(tensors, options, True)
+    except _native.LayoutError:
+        views = {name: tensors[name].transpose(1, 2) for name in ("q", "k", "v", "out")}
+        _run(tensors | views, options, ("q", "k", "v"), ("out", "out_residual"))
+
+
 def backward(
     gradients: Sequence[Tensor],
     inputs: Sequence[Tensor],
@@ -267,7 +276,7 @@ def _run(tensors: Operands, options: Options, read: Sequence[str], written: Sequ
         )
 
 
-def _run_in_place(tensors: Operands, options: Options) -> None:
+def _run_in_place(tensors: Operands, options: Options, heads_first: bool = False) -> None:
     gpu, stream, threads = place_of("q", tensors["q"])
     choices = _forced
     summary = _native.run(
@@ -280,6 +289,7 @@ def _run_in_place(tensors: Operands, options: Options) -> None:
         choices.schedule,
         bool(warm_ups),
         _workspace,
+        heads_first,
     )
     if choices.summaries is not None:
         choices.summaries.append(summary)

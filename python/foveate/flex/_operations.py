@@ -52,6 +52,17 @@ def _shared(a: Operand, b: Operand, least: int = BOOL) -> int:
     return INT if has_width else LONG
 
 
+def _joined(
+    r: Record, name: str, a: Operand, b: Operand, of_bools: str = "", result: int = -1
+) -> Node:
+    """In the type that the operands share. Two bools take `of_bools`, or else count as integers."""
+    if type(a) is Node and a.kind == INT:  # as most of a function works on positions
+        if b.kind == INT if type(b) is Node else type(b) is int and -(1 << 31) <= b < 1 << 31:
+            return r.on_ints(name, a, b, INT if result < 0 else result)  # type: ignore[arg-type]
+    kind = _shared(a, b, BOOL if of_bools else INT)
+    return r.binary(of_bools if kind == BOOL else name, a, b, kind, result)
+
+
 def narrowed(r: Record, result: Node, operands: Sequence[Any]) -> Node:
     """Gives an int the dtype that is named among the operands, or else that of their widest int."""
     if result.kind != INT:
@@ -69,19 +80,17 @@ def narrowed(r: Record, result: Node, operands: Sequence[Any]) -> Node:
 def add(r: Record, input: Operand, other: Operand, *, alpha: Operand | None = None) -> Node:
     if alpha is not None:
         other = mul(r, r.cast(other, _shared(input, other)), alpha)
-    kind = _shared(input, other)
-    return r.binary("bit_or" if kind == BOOL else "add", input, other, kind)
+    return _joined(r, "add", input, other, "bit_or")
 
 
 def sub(r: Record, input: Operand, other: Operand, *, alpha: Operand | None = None) -> Node:
     if alpha is not None:
         other = mul(r, r.cast(other, _shared(input, other)), alpha)
-    return r.binary("sub", input, other, _shared(input, other, INT))
+    return _joined(r, "sub", input, other)
 
 
 def mul(r: Record, input: Operand, other: Operand) -> Node:
-    kind = _shared(input, other)
-    return r.binary("bit_and" if kind == BOOL else "mul", input, other, kind)
+    return _joined(r, "mul", input, other, "bit_and")
 
 
 def div(r: Record, input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Node:
@@ -145,24 +154,22 @@ def absolute(r: Record, input: Operand) -> Node:
 
 
 def minimum(r: Record, input: Operand, other: Operand) -> Node:
-    kind = _shared(input, other)
-    return r.binary("bit_and" if kind == BOOL else "min", input, other, kind)
+    return _joined(r, "min", input, other, "bit_and")
 
 
 def maximum(r: Record, input: Operand, other: Operand) -> Node:
-    kind = _shared(input, other)
-    return r.binary("bit_or" if kind == BOOL else "max", input, other, kind)
+    return _joined(r, "max", input, other, "bit_or")
 
 
 def clamp(
     r: Record, input: Operand, min: Operand | None = None, max: Operand | None = None
 ) -> Node:
     """A float that meets a bound keeps its whole gradient, as in PyTorch."""
-    result = r.cast(input, kind_of(input))
+    result = input if isinstance(input, Node) else r.cast(input, kind_of(input))
     for bound, is_low in ((min, True), (max, False)):
         if bound is None:
             continue
-        if _shared(result, bound) != FLOAT:
+        if result.kind != FLOAT and (type(bound) is int or kind_of(bound) != FLOAT):
             result = maximum(r, result, bound) if is_low else minimum(r, result, bound)
         else:
             edge = r.cast(bound, FLOAT)
@@ -181,7 +188,7 @@ def where(r: Record, condition: Operand, input: Operand, other: Operand) -> Node
 
 def _comparison(name: str) -> Operation:
     def compare(r: Record, input: Operand, other: Operand) -> Node:
-        return r.binary(name, input, other, _shared(input, other), BOOL)
+        return _joined(r, name, input, other, name, BOOL)
 
     return compare
 

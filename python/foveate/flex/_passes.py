@@ -54,10 +54,14 @@ def forward(
 ) -> Results:
     query, key, value = inputs
     out = allocate_like(query, value.size(3))
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    operands = _with_graph(operands, graph, query)
-    results = _launch.forward((q, k, v), operands, options, want_lse, None, out.transpose(1, 2))
-    return out, results[1], results[3]
+    tensors = {"q": query, "k": key, "v": value, "out": out, **_with_graph(operands, graph, query)}
+    lse = max_scores = None
+    if want_lse:
+        tensors["lse"] = lse = allocate_lse(query)
+    if options.max_scores:
+        tensors["max_scores"] = max_scores = allocate_lse(query)
+    _launch.forward_heads_first(tensors, options)
+    return out, lse, max_scores
 
 
 def backward(

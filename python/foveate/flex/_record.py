@@ -46,6 +46,8 @@ def refuse_own_derivative() -> NoReturn:
 
 
 class Node:
+    __slots__ = ("kind", "number")
+
     def __init__(self, number: int, kind: int) -> None:
         self.number = number
         self.kind = kind
@@ -53,6 +55,8 @@ class Node:
 
 class Narrow(Node):
     """An int that has fewer bits in PyTorch, so that its arithmetic wraps around sooner."""
+
+    __slots__ = ("dtype",)
 
     def __init__(self, number: int, dtype: torch.dtype) -> None:
         self.number = number
@@ -119,6 +123,21 @@ class Record:
         second = b if isinstance(b, Node) and b.kind == kind else self.cast(b, kind)
         return self.add(f"{name}({first.number},{second.number})", kind if result < 0 else result)
 
+    def on_ints(self, name: str, a: Node, b: Node | int, result: int) -> Node:
+        """A short cut for `binary`, where both are ints. A number must fit in one."""
+        statements = self.statements
+        if isinstance(b, Node):
+            second = b.number
+        else:
+            second = len(statements)
+            statements.append(f"int.{len(self.integers)}")
+            self.integers.append(b)
+        number = len(statements)
+        if number >= MOST_NODES:
+            _refuse_size(MOST_NODES, "operations")
+        statements.append(f"{name}({a.number},{second})")
+        return Node(number, result)
+
     def cast(self, operand: Operand, kind: int) -> Node:
         if isinstance(operand, Node):
             if operand.kind == kind:
@@ -169,14 +188,14 @@ class Record:
                 return slot
         if len(self.tensors) == MOST_TENSORS:
             _refuse_size(MOST_TENSORS, "captured tensors")
-        if tensor.dim() > MOST_AXES:
+        if tensor.ndim > MOST_AXES:
             refuse(f"a tensor with {tensor.dim()} axes", f"at most {MOST_AXES} can be indexed")
         if tensor.layout != torch.strided:
             refuse(f"a tensor with the layout {tensor.layout}", "make it dense")
         self._originals.append(tensor)
         if tensor.dtype not in _LOADS:
             tensor = _in_loaded_dtype(tensor)
-        self.tensors.append(tensor if tensor.dim() > 0 else tensor.to(self.device))
+        self.tensors.append(tensor if tensor.ndim > 0 else tensor.to(self.device))
         return len(self.tensors) - 1
 
 

@@ -25,10 +25,12 @@ from foveate.flex._record import (
 
 _DOTS = ("dot", "inner", "matmul", "__matmul__", "__rmatmul__")
 OPERATORS = [x for x in (*OPERATIONS, *IN_PLACE, *_DOTS, "__getitem__") if x.startswith("__")]
+_ALONG_AN_AXIS = ("min", "max")  # unless they get two tensors
 _NAMES_OF_AXIS = ("dim", "axis")
 _LONGEST_AXIS = 64
 _NUMBERS = (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)
 _SIMPLE = (Node, int, float)  # operands that need no reading, broadcasting or wrapping
+_GETITEM = Tensor.__getitem__
 _APPLY = torch.autograd.Function.apply.__code__
 
 
@@ -51,6 +53,8 @@ class Vector:
 
 
 class Symbol:
+    __slots__ = ("record", "value")
+
     def __init__(self, record: Record, value: Node | Lookup | Vector) -> None:
         self.record = record
         self.value = value
@@ -90,6 +94,8 @@ class Symbol:
     def __torch_function__(
         cls, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
     ) -> "Symbol":
+        if func is _GETITEM and (loaded := _load(args[0], args[1])) is not None:
+            return loaded
         record = _record_in([*args, *kwargs.values()] if kwargs else args)
         return call(record, name_of(func), args, kwargs or {})
 
@@ -135,7 +141,20 @@ def _attribute(name: str) -> object:
     if not callable(getattr(Tensor, name)):
         return property(lambda _: refuse(f"the attribute {name}"))
     called = "Tensor.where" if name == "where" else name
-    return lambda self, *args, **kwargs: call(self.record, called, (self, *args), kwargs)
+    operation = None if name in _ALONG_AN_AXIS or name in CASTS else OPERATIONS.get(called)
+
+    def apply(self: Symbol, *args: Any, **kwargs: Any) -> Symbol:
+        record, value = self.record, self.value
+        # The same short cut, for such as `abs()` and `clamp(0, 9)`.
+        if operation is not None and type(value) is Node and not kwargs:
+            for other in args:
+                if type(other) not in _SIMPLE:
+                    break
+            else:
+                return Symbol(record, _applied(called, operation, record, value, *args))
+        return call(record, called, (self, *args), kwargs)
+
+    return apply
 
 
 def name_of(function: Any) -> str:
@@ -167,7 +186,7 @@ def call(record: Record, name: str, args: Sequence[Any], kwargs: Mapping[str, An
 
     operands = [_operand(record, argument) for argument in args]
     named = {key: _operand(record, x) for key, x in kwargs.items()} if kwargs else {}
-    if name in ("min", "max") and len(args) == 1 and not kwargs:
+    if name in _ALONG_AN_AXIS and len(args) == 1 and not kwargs:
         name = f"a{name}"
     if name in _DOTS:
         return Symbol(record, _reduced(record, "dot", _mapped(record, mul, operands, named)))
@@ -175,14 +194,18 @@ def call(record: Record, name: str, args: Sequence[Any], kwargs: Mapping[str, An
         if any(key not in _NAMES_OF_AXIS for key in named):
             refuse(f"{name} with {', '.join(named)}")
         return Symbol(record, _reduced(record, name, operands[0]))
-    if name in ("min", "max"):
+    if name in _ALONG_AN_AXIS:
         other = args[1] if len(args) == 2 else kwargs.get("other")
         if not isinstance(other, (Symbol, Tensor)):
             refuse(f"{name} along an axis", f"use a{name}")
     if name not in OPERATIONS:
         refuse(f"the operation {name}")
+    return Symbol(record, _applied(name, _mapped, record, OPERATIONS[name], operands, named))
+
+
+def _applied(name: str, function: Callable[..., Node | Vector], *args: Any) -> Node | Vector:
     try:
-        return Symbol(record, _mapped(record, OPERATIONS[name], operands, named))
+        return function(*args)
     except TypeError as error:
         raise RecordingError(f"{name} can't be recorded with these arguments: {error}") from error
 
@@ -311,15 +334,22 @@ def _reduced(record: Record, name: str, operand: Node | Vector) -> Node:
     return narrowed(record, result, [first])
 
 
+def _load(tensor: Tensor, given: Any) -> Symbol | None:
+    """A short cut for the usual indexing, with a position or a loaded integer for each axis."""
+    keys = given if type(given) is tuple else (given,)
+    if len(keys) != tensor.ndim or type(keys[0]) is not Symbol:
+        return None
+    record, nodes = keys[0].record, []
+    for key in keys:
+        node = key.value if type(key) is Symbol and key.record is record else None
+        if type(node) is not Node or not BOOL < node.kind < FLOAT:
+            return None
+        nodes.append(node)
+    return Symbol(record, record.load(tensor, nodes))
+
+
 def _indexed(record: Record, target: Any, given: Any) -> Node | Lookup | Vector:
     given = (given,) if type(given) is Symbol or not isinstance(given, tuple) else given
-    nodes = []
-    for key in given:
-        own = type(key) is Symbol and key.record is record
-        if own and type(key.value) is Node and BOOL < key.value.kind < FLOAT:
-            nodes.append(key.value)
-    if type(target) is not Symbol and len(nodes) == len(given) == target.dim():
-        return record.load(target, nodes)  # the usual case, by a short cut
     keys = [_plain(key) for key in given]
     value = target.value if isinstance(target, Symbol) else Lookup(target, [None] * target.dim())
     if not isinstance(value, Lookup):
