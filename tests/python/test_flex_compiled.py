@@ -100,6 +100,26 @@ def test_a_view_that_the_recorder_cannot_see_is_refused():
         compiled()(q, q, q, lambda s, b, h, i, j: s.T)
 
 
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("place", [0, 3])
+def test_a_change_in_place_through_a_cast_is_not_lost(is_compiled, place):
+    def changing(reads_both):
+        def score_mod(*arguments):
+            original = arguments[place]
+            cast = original.to(original.dtype)
+            cast += 2
+            return cast * (original if reads_both else arguments[4])
+
+        return score_mod
+
+    q = torch.randn(1, 1, 4, 8)
+    attend = compiled() if is_compiled else flex.flex_attention
+    expected = flex.flex_attention(q, q, q, lambda *x: (x[place] + 2) * x[4])
+    assert torch.equal(attend(q, q, q, changing(False)), expected)
+    with pytest.raises(Exception, match="whose cast was changed in place"):
+        attend(q, q, q, changing(True))
+
+
 def test_a_function_may_break_the_graph():
     def score_mod(score, b, h, i, j):
         torch._dynamo.graph_break()

@@ -56,9 +56,10 @@ def _joined(
     r: Record, name: str, a: Operand, b: Operand, of_bools: str = "", result: int = -1
 ) -> Node:
     """In the type that the operands share. Two bools take `of_bools`, or else count as integers."""
-    if type(a) is Node and a.kind == INT:  # as most of a function works on positions
-        if b.kind == INT if type(b) is Node else type(b) is int and -(1 << 31) <= b < 1 << 31:
-            return r.on_ints(name, a, b, INT if result < 0 else result)  # type: ignore[arg-type]
+    # Most of a function works on positions, so those take a short cut.
+    fits = b.kind == INT if type(b) is Node else type(b) is int and -(1 << 31) <= b < 1 << 31
+    if fits and type(a) is Node and a.kind == INT:
+        return r.on_ints(name, a, b, INT if result < 0 else result)  # type: ignore[arg-type]
     kind = _shared(a, b, BOOL if of_bools else INT)
     return r.binary(of_bools if kind == BOOL else name, a, b, kind, result)
 

@@ -1,6 +1,6 @@
 """The expression graph that a call's functions leave, in the C API's text, with its arguments."""
 
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -100,6 +100,7 @@ class Record:
         self.integers: list[int] = []
         self.reals: list[float] = []
         self.differentiable = False  # whether gradients pass through what is recorded now
+        self.aliases: list[Any] = []  # symbols that PyTorch may have made one tensor
         self._originals: list[Tensor] = []
         self._positions: dict[int, Node] = {}
 

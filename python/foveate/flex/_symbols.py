@@ -26,6 +26,7 @@ from foveate.flex._record import (
 _DOTS = ("dot", "inner", "matmul", "__matmul__", "__rmatmul__")
 OPERATORS = [x for x in (*OPERATIONS, *IN_PLACE, *_DOTS, "__getitem__") if x.startswith("__")]
 _ALONG_AN_AXIS = ("min", "max")  # unless they get two tensors
+_MAY_ALIAS = ("to", "contiguous", "positive", "__pos__")
 _NAMES_OF_AXIS = ("dim", "axis")
 _LONGEST_AXIS = 64
 _NUMBERS = (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)
@@ -50,6 +51,12 @@ class Vector:
     """The elements along one short axis, each with nodes of its own."""
 
     elements: list[Node]
+
+
+class Stale(Node):
+    """In PyTorch, an in-place operation may or may not have changed it through a cast."""
+
+    __slots__ = ()
 
 
 class Symbol:
@@ -141,7 +148,7 @@ def _attribute(name: str) -> object:
     if not callable(getattr(Tensor, name)):
         return property(lambda _: refuse(f"the attribute {name}"))
     called = "Tensor.where" if name == "where" else name
-    operation = None if name in _ALONG_AN_AXIS or name in CASTS else OPERATIONS.get(called)
+    operation = None if name in (*_ALONG_AN_AXIS, *_MAY_ALIAS) else OPERATIONS.get(called)
 
     def apply(self: Symbol, *args: Any, **kwargs: Any) -> Symbol:
         record, value = self.record, self.value
@@ -200,7 +207,10 @@ def call(record: Record, name: str, args: Sequence[Any], kwargs: Mapping[str, An
             refuse(f"{name} along an axis", f"use a{name}")
     if name not in OPERATIONS:
         refuse(f"the operation {name}")
-    return Symbol(record, _applied(name, _mapped, record, OPERATIONS[name], operands, named))
+    result = Symbol(record, _applied(name, _mapped, record, OPERATIONS[name], operands, named))
+    if name in _MAY_ALIAS and args and type(args[0]) is Symbol and _is_same(args[0], result):
+        record.aliases += [args[0], result]
+    return result
 
 
 def _applied(name: str, function: Callable[..., Node | Vector], *args: Any) -> Node | Vector:
@@ -208,6 +218,11 @@ def _applied(name: str, function: Callable[..., Node | Vector], *args: Any) -> N
         return function(*args)
     except TypeError as error:
         raise RecordingError(f"{name} can't be recorded with these arguments: {error}") from error
+
+
+def _is_same(a: Symbol, b: Symbol) -> bool:
+    first, second = a.value, b.value
+    return isinstance(first, Node) and isinstance(second, Node) and first.number == second.number
 
 
 def _in_place(record: Record, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Symbol:
@@ -218,6 +233,10 @@ def _in_place(record: Record, name: str, args: Sequence[Any], kwargs: Mapping[st
         return result
     if target.dtype in NARROW:
         result = call(record, "to", (result, target.dtype), {})
+    if any(x is target for x in record.aliases):
+        for other in record.aliases:
+            if other is not target and _is_same(other, target):
+                other.value = Stale(other.value.number, other.value.kind)
     target.value = result.value
     return target
 
@@ -258,6 +277,8 @@ def _operand(record: Record, value: Any) -> Any:
     if type(value) is Symbol:
         if value.record is not record:
             refuse("an index that was kept from another call")
+        if type(value.value) is Stale:
+            refuse("a value whose cast was changed in place", "write x = x + y for x += y")
         return _read(record, value.value) if type(value.value) is Lookup else value.value
     if type(value) in _SIMPLE:
         return value
