@@ -1,10 +1,10 @@
 find_package(OpenMP REQUIRED COMPONENTS CXX GLOBAL)
 target_link_libraries(foveate_host PUBLIC OpenMP::OpenMP_CXX)
 target_sources(foveate_host PRIVATE
-  append.cpp backend.cpp backward.cpp dynamic_mask.cpp forward.cpp graph_lanes.cpp graph_tiles.cpp
-  instruction_sets.cpp join_queries.cpp limits.cpp merge.cpp pass.cpp sparse_attention.cpp
-  sparse_gradients.cpp sparse_plan.cpp sparse_scratch.cpp summarize_mask.cpp tangent.cpp team.cpp
-  top_keys.cpp)
+  append.cpp backend.cpp backward.cpp classify_blocks.cpp dynamic_mask.cpp forward.cpp
+  graph_lanes.cpp graph_tiles.cpp instruction_sets.cpp join_queries.cpp limits.cpp merge.cpp pass.cpp
+  sparse_attention.cpp sparse_gradients.cpp sparse_plan.cpp sparse_scratch.cpp summarize_mask.cpp
+  tangent.cpp team.cpp top_keys.cpp)
 
 # Compiles the kernels for one instruction set. They are optimised in every build type, which also
 # inlines the shared rules: a copy left out of line could be the one that the linker keeps for all

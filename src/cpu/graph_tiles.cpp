@@ -5,8 +5,6 @@
 #include <utility>
 
 #include "cpu/graph_lanes.hpp"
-#include "cpu/small_kernels.hpp"
-#include "cpu/team.hpp"
 #include "problem/flex.hpp"
 
 namespace foveate::cpu {
@@ -87,30 +85,6 @@ void clear_hidden(const GraphTile& tile, const float* logits, float* derivatives
   }
 }
 
-BlockState state_of(const graph::Graph& graph, const rules::BlockClassification::Block& block,
-                    GraphLanes& lanes) {
-  lanes.batch = block.batch;
-  lanes.heads.fill(block.head);
-  int kept = 0;
-  int hidden = 0;
-  for (int query = block.queries.begin; query < block.queries.end; query += kGraphLanes) {
-    for (int lane = 0; lane < kGraphLanes; ++lane) {
-      lanes.queries[lane] = lesser(query + lane, block.queries.end - 1);
-    }
-    lanes.run(graph.for_keep.of_rows);
-    for (int key = block.keys.begin; key < block.keys.end; ++key) {
-      lanes.keys.fill(key);
-      lanes.run(graph.for_keep.of_scores);
-      for (const bool keeps : lanes.values<bool>(graph.keep)) {
-        kept |= keeps ? 1 : 0;
-        hidden |= keeps ? 0 : 1;
-      }
-      if (kept != 0 && hidden != 0) return BlockState::kPartial;
-    }
-  }
-  return block.state(kept != 0, hidden != 0);
-}
-
 }  // namespace
 
 Range listed_keys(const Call& call, const GraphTile& tile) {
@@ -186,19 +160,6 @@ void round_exact_sums(const BoundFlex& flex) {
   for (const auto& [data, exact, elements] : flex.gradients.of) {
     for (i64 i = 0; exact != nullptr && i < elements; ++i) data[i] = exact[i].total(INFINITY);
   }
-}
-
-void classify_blocks(const Classification& job, int threads) {
-  const rules::BlockClassification& blocks = job.blocks;
-  const double scores = 1.0 * blocks.map.queries.value * blocks.map.keys.value;
-  const auto in_task = static_cast<i64>(std::ceil(kElementsWorthWaking / scores));
-  const double work = scores * static_cast<double>(blocks.blocks);
-  run_team(threads_for(threads, work, kElementsWorthWaking), [&](Worker& worker) {
-    GraphLanes lanes(*job.graph, job.arguments);
-    worker.share_in_runs(blocks.blocks, in_task, [&](i64 index) {
-      blocks.map.data[index] = state_of(*job.graph, blocks.at(index), lanes);
-    });
-  });
 }
 
 }  // namespace foveate::cpu

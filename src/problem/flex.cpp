@@ -369,9 +369,10 @@ Classification read_classification(const foveate_flex* flex, i64 len_q, i64 len_
   }
   const auto queries = static_cast<int>(len_q);
   const auto keys = static_cast<int>(len_k);
+  const bool empty = check_contiguous("states", tensor) == 0;
   rules::BlockClassification blocks{map_of(shape, queries, keys), shape.heads,
-                                    check_contiguous("states", tensor), queries, keys};
-  if (blocks.blocks > 0) {
+                                    empty ? 0 : i64{shape.batch} * shape.heads, queries, keys};
+  if (!empty) {
     blocks.map.data = static_cast<rules::BlockState*>(checked_data("states", *states));
   }
   return {&graph, arguments_of(graph, *flex), blocks};

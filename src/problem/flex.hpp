@@ -3,7 +3,7 @@
 
 #include "problem/description.hpp"
 #include "problem/graph.hpp"
-#include "rules/graph_arguments.hpp"
+#include "rules/block_classification.hpp"
 
 namespace foveate {
 

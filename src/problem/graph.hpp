@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -11,6 +12,7 @@
 
 #include "foveate/foveate.h"
 #include "rules/graph_arguments.hpp"
+#include "rules/graph_bounds.hpp"
 #include "rules/score_rule.hpp"
 
 namespace foveate::graph {
@@ -122,11 +124,34 @@ struct LearnedLoad {
   Program program;  // for the derivative and the load's indices
 };
 
-// A part of the logit that many scores have in common.
+// A part of the logit or the mask that many scores have in common.
 struct Term {
   int node;
   rules::Along along;
   Program program;
+};
+
+// A logit that only adds these two to the score, in any order, or takes them from it.
+struct Addends {
+  struct Addend {
+    int node = kNoNode;
+    bool negated = false;
+  };
+
+  Addend by_query;  // depends on the query alone
+  Addend other;     // lacks the query, and may be absent
+};
+
+// For the bounds of a mask in a block.
+struct BoundsProgram {
+  struct Step {
+    int node;
+    rules::BoundsRule rule;
+    int part = -1;  // if it is one, whose bounds are measured
+  };
+
+  std::vector<Term> parts;  // the largest that depend on the query alone or the key alone
+  std::vector<Step> steps;  // in order, ending with the mask
 };
 
 struct Graph {
@@ -139,6 +164,7 @@ struct Graph {
   int keep = kNoNode;        // none without a mask
   Program for_logit;         // and its derivative
   Program for_keep;
+  BoundsProgram for_bounds;
   std::vector<LearnedLoad> learned;
 
   // As many as the highest slot needs.
@@ -165,9 +191,13 @@ const Graph& graph_numbered(int number);
 Graph parse(std::string_view text);
 void differentiate(Graph& graph);
 std::vector<Term> terms_of(const Graph& graph);
+std::optional<Addends> addends_of(const Graph& graph);
 // Whether a node depends on the query and the key only through their difference.
 bool follows_distance(const Graph& graph, int node);
+BoundsProgram bounds_program_of(const Graph& graph);
 std::string source_of(const Graph& graph);
+// Defines kernels::GeneratedBounds, and follows the graph's source.
+std::string bounds_source_of(const Graph& graph);
 // It leaves out what only `terms` need.
 Program program_for(const Graph& graph, std::span<const int> results,
                     std::span<const Term> terms = {});

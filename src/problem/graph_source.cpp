@@ -83,13 +83,9 @@ const char* type_of(const Node& node) {
   return kTypes.at(static_cast<std::size_t>(node.type));
 }
 
-// `head` is its result's type and its name.
-std::string function_of(const Graph& graph, const std::string& head, const Program& program,
-                        const std::string& result, std::span<const Term> terms = {},
-                        bool fuses = false) {
-  std::string text = concat("  FOVEATE_DEVICE static ", head,
-                            "(const rules::GraphArguments& given, rules::Place at, float score, "
-                            "const rules::GraphInputs& inputs = {}) {\n");
+std::string statements_of(const Graph& graph, const Program& program,
+                          std::span<const Term> terms = {}, bool fuses = false) {
+  std::string text;
   for (const std::vector<int>* part : {&program.of_rows, &program.of_scores}) {
     for (const int index : *part) {
       const Node& node = graph.nodes[index];
@@ -103,11 +99,23 @@ std::string function_of(const Graph& graph, const std::string& head, const Progr
                      value, ";\n");
     }
   }
-  return concat(text, "    return ", result, ";\n  }\n");
+  return text;
 }
 
+// `head` is its result's type and its name.
+std::string function_of(const Graph& graph, const std::string& head, const Program& program,
+                        const std::string& result, std::span<const Term> terms = {},
+                        bool fuses = false) {
+  return concat("  FOVEATE_DEVICE static ", head,
+                "(const rules::GraphArguments& given, rules::Place at, float score, "
+                "const rules::GraphInputs& inputs = {}) {\n",
+                statements_of(graph, program, terms, fuses), "    return ", result, ";\n  }\n");
+}
+
+std::string term_name(const Term& term) { return concat("Term", term.node); }
+
 std::string term_of(const Graph& graph, const Term& term) {
-  return concat("struct Term", term.node, " {\n  static constexpr rules::Along kAlong{",
+  return concat("struct ", term_name(term), " {\n  static constexpr rules::Along kAlong{",
                 static_cast<int>(term.along), "};\n",
                 function_of(graph, concat(type_of(graph.nodes[term.node]), " value"), term.program,
                             variable(term.node)),
@@ -126,7 +134,45 @@ std::string learned_load_of(const Graph& graph, const LearnedLoad& learned) {
                 ";\n", function_of(graph, "rules::Share share", learned.program, share), "};\n");
 }
 
+std::string addend_of(const Graph& graph, const char* name, Addends::Addend addend) {
+  const std::string value = addend.node == kNoNode ? "0" : variable(addend.node);
+  return function_of(graph, concat("float ", name), program_for(graph, std::array{addend.node}),
+                     addend.negated ? "-" + value : value);
+}
+
+std::string bounds_variable(int node) { return concat("b", node); }
+
+std::string bounds_of(const Graph& graph, const BoundsProgram::Step& step) {
+  const Node& node = graph.nodes[step.node];
+  const bool by_query = node.depends == Node::kOnQuery;
+  if (step.part >= 0) return concat("parts[", step.part, by_query ? "][down]" : "][across]");
+  if (node.op == Op::kQuery || node.op == Op::kKey)
+    return concat("rules::Bounds::of(block.", by_query ? "queries)" : "keys)");
+  return concat("rules::bounds_of(rules::BoundsRule{", static_cast<int>(step.rule), "}, ",
+                variable(step.node), node.arity > 0 ? ", " : "",
+                joined(node.used(), ", ", bounds_variable), ")");
+}
+
 }  // namespace
+
+std::string bounds_source_of(const Graph& graph) {
+  const auto& [parts, steps] = graph.for_bounds;
+  std::string text =
+      "#include \"rules/block_classification.hpp\"\n"
+      "namespace foveate::kernels {\nstruct GeneratedBounds {\n";
+  for (const Term& part : parts) text += term_of(graph, part);
+  text +=
+      concat("  using Parts = rules::Chain<", joined(parts, ", ", term_name),
+             ">;\n  FOVEATE_DEVICE static rules::Bounds keeps("
+             "const rules::GraphArguments& given, const auto& block, const auto& parts, "
+             "int down, int across) {\n    [[maybe_unused]] const rules::Place at = block.first;\n",
+             statements_of(graph, graph.for_keep));
+  for (const BoundsProgram::Step& step : steps) {
+    text += concat("    const rules::Bounds ", bounds_variable(step.node), " = ",
+                   bounds_of(graph, step), ";\n");
+  }
+  return concat(text, "    return ", bounds_variable(graph.keep), ";\n  }\n};\n}\n");
+}
 
 std::string source_of(const Graph& graph) {
   std::string text =
@@ -135,7 +181,6 @@ std::string source_of(const Graph& graph) {
   for (const LearnedLoad& learned : graph.learned) text += learned_load_of(graph, learned);
   const std::vector<Term> terms = terms_of(graph);
   for (const Term& term : terms) text += term_of(graph, term);
-  const auto term_name = [](const Term& term) { return concat("Term", term.node); };
   const auto load_name = [](const LearnedLoad& learned) { return concat("Load", learned.load); };
   const rules::RuleTraits& traits = graph.rule.traits;
   text += concat("struct Generated : GraphRule<Generated, ", std::boolalpha, traits.derivative,
@@ -149,6 +194,10 @@ std::string source_of(const Graph& graph) {
     text += function_of(graph, "rules::Dual<float> logit",
                         program_for(graph, std::array{graph.logit, graph.derivative}, terms),
                         result, terms, true);
+  }
+  if (const std::optional<Addends> addends = addends_of(graph)) {
+    text += addend_of(graph, "query_addend", addends->by_query);
+    text += addend_of(graph, "key_addend", addends->other);
   }
   if (graph.has_mask()) {
     text += function_of(graph, "bool keeps", graph.for_keep, variable(graph.keep));

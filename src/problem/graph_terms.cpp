@@ -103,6 +103,33 @@ class Finder {
 
 std::vector<Term> terms_of(const Graph& graph) { return Finder(graph).terms(); }
 
+std::optional<Addends> addends_of(const Graph& graph) {
+  if (graph.logit == kNoNode || graph.derivative != kNoNode) return std::nullopt;
+  Addends found;
+  Addends::Addend score;
+  for (std::vector<Addends::Addend> open{{graph.logit}}; !open.empty();) {
+    const Addends::Addend next = open.back();
+    open.pop_back();
+    const Node& node = graph.nodes[next.node];
+    const bool alone =
+        node.depends == 0 || node.depends == Node::kOnKey || node.depends == Node::kOnQuery;
+    if (alone || node.op == Op::kScore) {
+      Addends::Addend& place = !alone                           ? score
+                               : node.depends == Node::kOnQuery ? found.by_query
+                                                                : found.other;
+      if (place.node != kNoNode) return std::nullopt;
+      place = next;
+    } else if (node.op == Op::kAdd || node.op == Op::kSub) {
+      open.push_back({node.inputs[0], next.negated});
+      open.push_back({node.inputs[1], next.negated != (node.op == Op::kSub)});
+    } else {
+      return std::nullopt;
+    }
+  }
+  const bool whole = score.node != kNoNode && !score.negated && found.by_query.node != kNoNode;
+  return whole ? std::optional(found) : std::nullopt;
+}
+
 bool follows_distance(const Graph& graph, int node) {
   return Finder(graph).along(node) == Along::kDistance;
 }

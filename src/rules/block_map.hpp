@@ -68,23 +68,25 @@ struct BlockMap {
   }
 };
 
-// Bits of a mask that is the same for all heads, found once for them. A line of 128 queries has
-// room for some of its squares that are partly hidden: one for each remainder of their column.
+// Bits of a mask that is the same for all heads, found once for them. A line of 128 rows has room
+// for some of its squares that are partly hidden: one for each remainder of their column.
 struct SharedMask {
   static constexpr int kSide = 128;
   static constexpr int kWays = 32;
   static constexpr int kWordsASlot = kSide * kSide / 32;
 
-  u32* words;       // null if there are none
-  int* first_keys;  // of the square in each slot, or -1
-  int lines_apart;  // from one sequence to the next; 0 if they share theirs
+  u32* words;          // null if there are none
+  int* first_columns;  // of the square in each slot, or -1
+  int lines_apart;     // from one sequence to the next; 0 if they share theirs
+  Side side;           // of the rows
 
-  FOVEATE_SHARED constexpr i64 slot(int sequence, u32 query, u32 key) const {
-    return (i64{sequence} * lines_apart + query / kSide) * kWays + key / kSide % kWays;
+  FOVEATE_SHARED constexpr bool serves(Side rows) const { return words != nullptr && side == rows; }
+  FOVEATE_SHARED constexpr u32 slot(u32 sequence, u32 row, u32 column) const {
+    return (sequence * lines_apart + row / kSide) * kWays + column / kSide % kWays;
   }
-  // A query's cells in a fragment, for one thread of its quad.
-  FOVEATE_SHARED constexpr u32& word(i64 slot, u32 query, int in_quad) const {
-    return words[slot * kWordsASlot + (query % kSide * 4 + in_quad)];
+  // A row's cells in a fragment, for one thread of its quad.
+  FOVEATE_SHARED constexpr u32& word(u32 slot, u32 row, u32 in_quad) const {
+    return words[u64{slot} * kWordsASlot + (row % kSide * 4 + in_quad)];
   }
 };
 
@@ -126,42 +128,6 @@ struct BlockLists {
         if (column >= 0 && column < map.columns) line[column] = list.state;
       }
     }
-  }
-};
-
-// The states that a graph's mask gives to the blocks of a map. A block that overhangs the lengths
-// is never full.
-struct BlockClassification {
-  BlockMap map;
-  int heads;
-  i64 blocks;  // in all planes
-  int len_q;
-  int len_k;
-
-  struct Block {
-    int batch;
-    int head;
-    Range queries;
-    Range keys;
-    bool overhangs;
-
-    FOVEATE_SHARED constexpr BlockState state(bool keeps_some, bool hides_some) const {
-      if (!keeps_some) return BlockState::kHidden;
-      return hides_some || overhangs ? BlockState::kPartial : BlockState::kFull;
-    }
-  };
-
-  FOVEATE_SHARED constexpr Block at(i64 index) const {
-    const i64 plane = index / map.columns / map.rows;
-    const int query = static_cast<int>(index / map.columns % map.rows) * map.queries.value;
-    const int key = static_cast<int>(index % map.columns) * map.keys.value;
-    const int queries = lesser(map.queries.value, len_q - query);
-    const int keys = lesser(map.keys.value, len_k - key);
-    return {static_cast<int>(plane / heads),
-            static_cast<int>(plane % heads),
-            {query, query + queries},
-            {key, key + keys},
-            queries < map.queries.value || keys < map.keys.value};
   }
 };
 

@@ -2,6 +2,7 @@
 
 # ruff: noqa: F403
 from test_bias_parts import *
+from test_block_masks import *
 from test_built_kernels import *
 from test_cache import *
 from test_cache_index_data import *

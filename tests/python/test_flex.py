@@ -8,7 +8,7 @@ from torch.nn.attention.flex_attention import AuxRequest
 
 import flex_variants as variants
 from flex_graphs import RandomGraph
-from flex_oracle import Case, check, run
+from flex_oracle import Case, check, inputs_of, run
 from foveate import flex
 from foveate._call import _launch
 from harness import assert_same_bits, quick_if
@@ -89,9 +89,12 @@ def test_few_blocks_far_from_the_end_of_a_long_line(device, len_q, len_k):
     check(Case(variant, 1, 1, 1, len_q, len_k, dim=128), device)
 
 
-@pytest.mark.parametrize(("batch", "len_k"), [(2, 1100), (1, 4500)])
-def test_a_mask_that_heads_share(device, batch, len_k):
-    """Its bits are found once. Past 4,096 keys, two partial blocks contend for a slot."""
+@pytest.mark.parametrize(
+    ("batch", "len_q", "len_k", "gradients"),
+    [(2, 1030, 1100, True), (1, 1030, 4500, False), (1, 4200, 1030, True)],
+)
+def test_a_mask_that_heads_share(device, batch, len_q, len_k, gradients):
+    """Its bits are found once. Past 4,096 columns, two partial blocks contend for a slot."""
 
     def variant(case, t):
         phase = t.integers(7, case.batch, case.len_k)
@@ -102,7 +105,7 @@ def test_a_mask_that_heads_share(device, batch, len_k):
 
         return None, flex.create_block_mask(mask, batch, None, case.len_q, len_k, t.device)
 
-    check(Case(variant, batch, 4, 2, 1030, len_k, gradients=False), device)
+    check(Case(variant, batch, 4, 2, len_q, len_k, gradients=gradients), device)
 
 
 def test_terms_by_query_by_key_and_by_distance(device):
@@ -120,6 +123,41 @@ def test_terms_by_query_by_key_and_by_distance(device):
         return score_mod, None
 
     check(Case(variant, 1, 2, 1, 170, 300), device)
+
+
+SUMS = {
+    "decay": lambda score, by_query, by_key: score + by_query - by_key,
+    "reordered": lambda score, by_query, by_key: -by_key + (score - -by_query),
+    "query_alone": lambda score, by_query, by_key: score - by_query,
+    "score_taken": lambda score, by_query, by_key: by_query - by_key - score,
+}
+
+
+@pytest.mark.parametrize("name", SUMS)
+def test_a_logit_that_adds_a_part_for_the_query_and_one_for_the_key(device, name):
+    """Backward takes the first from the row's shift, unless that or the part itself is large."""
+
+    def variant(case, t):
+        steps = t.normal(case.batch, case.heads, case.len_q).abs() / 8
+        steps[:, :, 400] = 700  # then the LSE of `query_alone` is large
+        steps[:, :, 530] = 2000
+        gates = t.fixed(-steps.cumsum(-1))
+
+        def score_mod(score, b, h, i, j):
+            return SUMS[name](score, gates[b, h, i], gates[b, h, j])
+
+        return score_mod, variants.is_causal
+
+    check(Case(variant, 2, 2, 1, 650, 650, dim=128 if name == "decay" else 64), device)
+
+
+def test_huge_addends_that_cancel_round_alike_in_both_passes(device):
+    """In fp32 they leave the scores only their whole numbers, and each row's weights sum to 1."""
+    q, k, v = (x.requires_grad_() for x in inputs_of(Case(None, 1, 1, 1, 200, 200), device)[:3])
+    gates = torch.full((200,), 1.25 * 2**23, device=device)
+    out = flex.flex_attention(q, k, v, lambda score, b, h, i, j: score + gates[i] - gates[j])
+    (dv,) = torch.autograd.grad(out.sum(), v)
+    assert dv[..., 0].float().sum().item() == pytest.approx(200, rel=2e-3)
 
 
 @pytest.mark.parametrize(("len_q", "splits"), [(1, None), (1, 5), (5, 3), (40, 2)])

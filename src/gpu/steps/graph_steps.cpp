@@ -2,6 +2,7 @@
 
 #include "gpu/runtime/target.hpp"
 #include "gpu/steps/planned_schedule.hpp"
+#include "kernels/small/classify_params.hpp"
 
 namespace foveate::gpu {
 namespace {
@@ -43,10 +44,12 @@ void GraphSteps::plan_shared_mask(GpuPlan& plan) {
   const bool by_sequence =
       lists.map.batch_stride != 0 || problem.flex.graph->mask_reads(graph::Op::kBatch);
   planes_ = by_sequence ? problem.sequences : 1;
-  lines_ = ceil_div(problem.rows_q, SharedMask::kSide);
-  const i64 slots = checked_items(i64{planes_} * lines_, SharedMask::kWays);
+  const bool by_query = shared_mask_side(problem) == Side::kQuery;
+  const int rows = by_query ? problem.rows_q : problem.rows_k;
+  lines_ = {ceil_div(rows, SharedMask::kSide), rows, by_query ? problem.rows_k : problem.rows_q};
+  const i64 slots = checked_items(i64{planes_} * lines_.lines, SharedMask::kWays);
   mask_words_ = plan.reserve<u32>(slots * SharedMask::kWordsASlot);
-  first_keys_ = plan.reserve<int>(slots);
+  first_columns_ = plan.reserve<int>(slots);
   share_mask_ = plan.list(Small::kShareMask);
 }
 
@@ -58,10 +61,11 @@ BoundFlex GraphSteps::begin(const Operands& operands, Launches& launches) const 
                  &bound.lists);
   }
   if (share_mask_ != nullptr) {
-    bound.arguments.shared_mask = {mask_words_.in(buffers), first_keys_.in(buffers),
-                                   planes_ > 1 ? lines_ : 0};
-    const kernels::ShareMaskParams params{lines_, operands.problem.rows_q, operands.problem.rows_k};
-    launches.add(*share_mask_, planes_ * lines_ * params.kCtasALine, params, &bound.arguments);
+    bound.arguments.shared_mask = {mask_words_.in(buffers), first_columns_.in(buffers),
+                                   planes_ > 1 ? lines_.lines : 0,
+                                   shared_mask_side(operands.problem)};
+    launches.add(*share_mask_, planes_ * lines_.lines * lines_.kCtasALine, lines_,
+                 &bound.arguments);
   }
   if (gradients_ != nullptr) launch_for_gradients(bound, false, launches);
   return bound;
@@ -81,17 +85,24 @@ void GraphSteps::launch_for_gradients(const BoundFlex& bound, bool finishes,
 
 KernelSpec classification_kernel(const graph::Graph& graph, const DeviceInfo& device) {
   return {"foveate_classify_blocks",
-          graph.source + "#include \"kernels/small/classify_blocks.cuh\"\n", plain_target(device)};
+          graph.source + graph::bounds_source_of(graph) +
+              "#include \"kernels/small/classify_blocks.cuh\"\n",
+          plain_target(device)};
 }
 
 void classify_blocks(const Classification& job, int device, void* stream, KernelSource source) {
+  using kernels::ClassifyParams;
   ListedKernel listed{classification_kernel(*job.graph, device_for_planning(device)),
-                      {kernels::kSmallKernelThreads}};
+                      {ClassifyParams::kThreads, sizeof(ClassifyParams::PartBounds)}};
   load_kernel(device, listed, source);
+  constexpr i64 kEnoughCtas = 4096;
   constexpr i64 kMostCtas = 1 << 20;
+  const i64 patches = job.blocks.patches();
+  const i64 shares =
+      clamped<i64>(kEnoughCtas / greater<i64>(patches, 1), 1, ClassifyParams::kMostCtasAPatch);
   const DeviceScope scope(device);
-  Launches(stream).add(listed.kernel, ctas_for(job.blocks.blocks, kSmallKernelWarps, kMostCtas),
-                       job.blocks, &job.arguments);
+  Launches(stream).add(listed.kernel, ctas_for(patches * shares, 1, kMostCtas),
+                       ClassifyParams{job.blocks, static_cast<int>(shares)}, &job.arguments);
 }
 
 }  // namespace foveate::gpu

@@ -3,6 +3,7 @@
 
 #include "gpu/runtime/loader.hpp"
 #include "gpu/steps/plan.hpp"
+#include "kernels/common/graph_params.hpp"
 #include "problem/flex.hpp"
 
 namespace foveate::gpu {
@@ -30,10 +31,10 @@ class GraphSteps {
   Reserved<rules::BlockState> map_;
   Reserved<rules::ExactSum> sums_;
   // These with share_mask_.
-  int lines_ = 0;
+  kernels::ShareMaskParams lines_{};
   int planes_ = 0;
   Reserved<u32> mask_words_;
-  Reserved<int> first_keys_;
+  Reserved<int> first_columns_;
 };
 
 KernelSpec classification_kernel(const graph::Graph& graph, const DeviceInfo& device);

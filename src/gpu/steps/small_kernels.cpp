@@ -6,6 +6,7 @@
 #include "kernels/small/append_params.hpp"
 #include "kernels/small/step_params.hpp"
 #include "kernels/small/summarize_mask_params.hpp"
+#include "problem/error.hpp"
 #include "problem/graph.hpp"
 
 namespace foveate::gpu {
@@ -36,7 +37,9 @@ ListedKernel small_kernel(Small kernel, const Problem& problem, const std::strin
     case Small::kPrepare:
       return listed("prepare");
     case Small::kShareMask:
-      return listed("share_mask", precision_preamble(element) + problem.flex.graph->source);
+      return listed("share_mask", concat(precision_preamble(element), problem.flex.graph->source,
+                                         "constexpr foveate::Side kRowSide{",
+                                         static_cast<int>(shared_mask_side(problem)), "};\n"));
     case Small::kSinkGradient:
       return listed("sink_gradient");
     case Small::kSumBiasParts:
@@ -49,7 +52,11 @@ ListedKernel small_kernel(Small kernel, const Problem& problem, const std::strin
 
 bool may_share_mask(const Problem& problem) {
   const graph::Graph* graph = problem.flex.graph;
-  return problem.direction == FOVEATE_FORWARD && graph != nullptr && graph->shares_mask();
+  return graph != nullptr && graph->shares_mask();
+}
+
+Side shared_mask_side(const Problem& problem) {
+  return problem.direction == FOVEATE_FORWARD ? Side::kQuery : Side::kKey;
 }
 
 KernelList optional_small_kernels(const Problem& problem, const DeviceInfo& device,

@@ -22,8 +22,9 @@ enum class Small : std::uint8_t {
 
 ListedKernel small_kernel(Small kernel, const Problem& problem, const std::string& target);
 
-// Whether a forward pass is worth a rules::SharedMask, given enough tokens and heads.
+// Whether a pass is worth a rules::SharedMask, given enough tokens and heads, and that mask's rows.
 bool may_share_mask(const Problem& problem);
+Side shared_mask_side(const Problem& problem);
 
 // Those that come and go with what a manifest's entry leaves open: lengths, splits, parts, the
 // schedule, k_new, dsinks, and a mask that the caller summarises.

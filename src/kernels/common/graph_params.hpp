@@ -38,8 +38,8 @@ struct ShareMaskParams {
   static constexpr int kCtasALine = 4;
 
   int lines;  // of one sequence
-  int len_q;
-  int len_k;
+  int rows;
+  int columns;
 };
 
 struct GraphGradientParams {

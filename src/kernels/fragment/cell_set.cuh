@@ -20,8 +20,13 @@ class CellSet {
     return ptx::low_bits(cells_before(columns.end)) & ~ptx::low_bits(cells_before(columns.begin));
   }
 
+  FOVEATE_DEVICE void fill() { bits_[0] = bits_[1] = ~0U; }
   FOVEATE_DEVICE void assign(int half, Range columns) { bits_[half] = cells_in(columns); }
   FOVEATE_DEVICE void keep_cells(int half, u32 cells) { bits_[half] &= cells; }
+
+  FOVEATE_DEVICE void pin() {
+    for (u32& word : bits_) ptx::pin(word);
+  }
 
   // Keeps a row's cells whose columns are set in `words`, a bit for every column.
   FOVEATE_DEVICE void keep(int half, const u32* words) {

@@ -9,6 +9,12 @@
 
 namespace foveate::kernels {
 
+// What a rules::SharedMask has in the slots of a thread's two rows.
+struct SharedCells {
+  Both<u32> words;
+  Both<int> first_columns;
+};
+
 template <class Rule, Side kSide, int kColumns>
 struct GraphCells {
   const rules::GraphArguments& given;
@@ -17,22 +23,33 @@ struct GraphCells {
   Both<int> tokens;
   int column;  // the block's first
 
+  FOVEATE_DEVICE bool is_shared() const {
+    return Rule::kSharesMask && rules::SharedMask::kSide % kColumns == 0 &&
+           given.shared_mask.serves(kSide);
+  }
+
+  // If is_shared(). Nothing waits for these loads until shown().
+  FOVEATE_DEVICE SharedCells load_shared() const {
+    const rules::SharedMask& shared = given.shared_mask;
+    // Only packed queries can lie in two lines.
+    const auto slots = both([&](int half) {
+      return shared.slot(sequence, tokens[kSide == Side::kQuery ? half : 0], column);
+    });
+    return {both([&](int half) { return shared.word(slots[half], tokens[half], ptx::lane() % 4); }),
+            both([&](int half) { return shared.first_columns[slots[half]]; })};
+  }
+
   // Each row's cells in full blocks of the map, and those in partial ones that the mask keeps.
-  FOVEATE_DEVICE Both<u32> shown() const {
-    using Shared = rules::SharedMask;
-    if constexpr (kSide == Side::kQuery && Rule::kSharesMask && Shared::kSide % kColumns == 0) {
-      if (given.shared_mask.words != nullptr) {
-        const Shared& shared = given.shared_mask;
-        const auto slots =
-            both([&](int half) { return shared.slot(sequence, tokens[half], column); });
-        const Both<u32> found = both([&](int half) {
-          return shared.word(slots[half], tokens[half], ptx::lane() % 4) >>
-                 column % Shared::kSide / 4;
-        });
-        const bool there = (shared.first_keys[slots[0]] == column / Shared::kSide * Shared::kSide) &
-                           (shared.first_keys[slots[1]] == column / Shared::kSide * Shared::kSide);
-        if (!ptx::any_lane(!there)) return found;
-      }
+  // `load()` gives what load_shared() does.
+  template <class Load>
+  FOVEATE_DEVICE Both<u32> shown(Load load) const {
+    if (is_shared()) {
+      const SharedCells loaded = load();
+      const u32 within = static_cast<u32>(column) % rules::SharedMask::kSide;
+      const int first = column - static_cast<int>(within);
+      const Both<u32> found = both([&](int half) { return loaded.words[half] >> within / 4; });
+      const bool there = (loaded.first_columns[0] == first) & (loaded.first_columns[1] == first);
+      if (!ptx::any_lane(!there)) return found;
     }
     return find_shown();
   }
@@ -102,9 +119,11 @@ struct GraphCells {
     }
   };
 
-  // A few cells at a time, which bounds the registers and the code that a mask takes.
+  // A few cells at a time, which bounds the registers and the code that a mask takes. Rows that are
+  // keys have two sums, and so fewer registers to spare.
   FOVEATE_DEVICE Both<u32> kept_by_mask() const {
-    constexpr int kStep = kColumns % 32 == 0 ? 32 : 16;
+    constexpr int kKeyStep = Rule::kSharesMask ? 8 : 16;
+    constexpr int kStep = kSide == Side::kKey ? kKeyStep : kColumns % 32 == 0 ? 32 : 16;
     Both<u32> kept{};
     FOVEATE_NO_UNROLL
     for (int first = 0; first < kColumns; first += kStep) {

@@ -26,9 +26,15 @@ FOVEATE_DEVICE T from_word(u32 word) {
   }
 }
 
+// Whether the rule's logit is the score plus its query_addend() and its key_addend().
+template <class Rule>
+constexpr bool kHasAddends = requires { &Rule::query_addend; };
+
 struct NoTerms {
   NoTerms() = default;
   FOVEATE_DEVICE NoTerms(const ScoreParams&, int, int, int, int) {}
+  template <bool>
+  FOVEATE_DEVICE static void find(const ScoreParams&, int, int, int, int) {}
 
   struct Reader {
     FOVEATE_DEVICE static const u32* at(NoTerms, Cell) { return nullptr; }
@@ -47,8 +53,15 @@ class SharedTerms {
   // `upper_token` is that of the thread's upper row, and `column` the block's first.
   FOVEATE_DEVICE SharedTerms(const ScoreParams& params, int sequence, int head, int upper_token,
                              int column) {
+    find<true>(params, sequence, head, upper_token, column);
+  }
+
+  // Without kOfRows it keeps the terms of the rows alone, which serve any block.
+  template <bool kOfRows>
+  FOVEATE_DEVICE void find(const ScoreParams& params, int sequence, int head, int upper_token,
+                           int column) {
     Terms::each([&]<class Term>(Term, int index) {
-      const auto find = [&](int word, int row, int other) {
+      const auto find_word = [&](int word, int row, int other) {
         const bool by_query = kSide == Side::kQuery;
         u32& found = words_[index][word];
         found = to_word(Term::value(
@@ -58,13 +71,13 @@ class SharedTerms {
       FOVEATE_UNROLL
       for (int word = 0; word < kWords; ++word) {
         if (Term::kAlong == kRows) {
-          if (word < 2) find(word, upper_token + 8 * word, 0);
+          if (kOfRows && word < 2) find_word(word, upper_token + 8 * word, 0);
         } else if (Term::kAlong == rules::Along::kDistance) {
           // The last row meets the first column on lane 0.
-          find(word, upper_token - thread_row(0) + 15,
-               column + 8 * kOctetsAWord * word + ptx::lane());
+          find_word(word, upper_token - thread_row(0) + 15,
+                    column + 8 * kOctetsAWord * word + ptx::lane());
         } else if (32 * word < kColumns) {
-          find(word, 0, column + 32 * word + ptx::lane());
+          find_word(word, 0, column + 32 * word + ptx::lane());
         }
       }
     });

@@ -112,6 +112,32 @@ class Logits {
     return {params_, sequence_, heads_[0], upper_token_, column};
   }
 
+  // Makes another block's terms this one's. Those of the rows alone stay as they are.
+  template <class AnyTerms>
+  FOVEATE_DEVICE void move_terms(AnyTerms& terms, int column) const {
+    terms.template find<false>(params_, sequence_, heads_[0], upper_token_, column);
+  }
+
+  // For rows that are keys, and a graph that has addends. A block may have these in place of terms.
+  // If it is also `folded`, its shifts have the query's addend, and so apply() leaves that out.
+  template <class Rule = Generated>
+  FOVEATE_DEVICE Both<float> key_addends() const {
+    return both([&](int half) {
+      return Rule::key_addend(graph_of(params_), {sequence_, heads_[0], 0, token_[half]}, 0);
+    });
+  }
+
+  // For a masked block. A kernel may start these loads long before it asks what is shown, and put
+  // them in the block.
+  template <int kColumns>
+  FOVEATE_DEVICE SharedCells shared_cells(int column) const {
+    if constexpr (kVariant.mask == Access::kListed) {
+      const auto cells = graph_cells<kColumns>(column);
+      if (cells.is_shared()) return cells.load_shared();
+    }
+    return {};
+  }
+
   // The cells that a graph's mask shows. A kernel may ask while the block's product runs, and put
   // the answer in the block.
   template <int kColumns, class Block>
@@ -120,9 +146,40 @@ class Logits {
     if constexpr (requires { block.shown; }) {
       cells = block.shown;
     } else if constexpr (kVariant.mask == Access::kListed) {
-      if (block.masked) cells = graph_cells<kColumns>(block.column).shown();
+      const auto own = graph_cells<kColumns>(block.column);
+      const auto load = [&] {
+        if constexpr (requires { block.shared_cells; }) {
+          return block.shared_cells;
+        } else {
+          return own.load_shared();
+        }
+      };
+      if (block.masked) cells = own.shown(load);
       // Or the compiler would put this off until its use.
       for (u32& word : cells.of) ptx::pin(word);
+    }
+    return cells;
+  }
+
+  // The cells that the band and a staged or listed mask leave. The block may have the answer.
+  template <int kColumns, class Block>
+  FOVEATE_DEVICE CellSet<kColumns> visible(const Block& block) const {
+    CellSet<kColumns> cells;
+    if constexpr (requires { block.visible; }) {
+      cells = block.visible;
+    } else {
+      FOVEATE_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        cells.assign(half, {seen_[half].begin - block.column, seen_[half].end - block.column});
+        if constexpr (kVariant.mask == Access::kStaged) {
+          if (block.masked) cells.keep(half, block.mask_words(half));
+        }
+      }
+      if constexpr (kVariant.mask == Access::kListed) {
+        const Both<u32> listed = shown<kColumns>(block);
+        cells.keep_cells(0, listed[0]);
+        cells.keep_cells(1, listed[1]);
+      }
     }
     return cells;
   }
@@ -133,7 +190,16 @@ class Logits {
   template <int kColumns, class Block, class OnDerivative = Ignore>
   FOVEATE_DEVICE void apply(Fragment<kColumns>& dots, const Block& block,
                             OnDerivative on_derivative = {}) const {
-    if constexpr (kVariant.rules.guarded && kVariant.rules.derivative) {
+    if constexpr (requires { block.key_addends; }) {
+      if (block.folded) {
+        dots.each([&](float& x, Cell cell) {
+          x = fmaf(x, params_.scale, block.key_addends[cell.half()]);
+        });
+      } else {
+        apply_chain(dots, block.column, terms<kColumns>(block.column), Ignore{});
+      }
+      add_and_hide(dots, block);
+    } else if constexpr (kVariant.rules.guarded && kVariant.rules.derivative) {
       Fragment<kColumns> found;
       apply_chain(dots, block.column, terms_of(block),
                   [&](Cell cell, float x) { found.value[cell.index] = x; });
@@ -327,25 +393,13 @@ class Logits {
         const float factor = folds() ? 1.0F : key_scale_ * params_.scale;
         dots.each([&](float& x, Cell) { x *= factor; });
       }
-      CellSet<kColumns> visible;
-      FOVEATE_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        visible.assign(half, {seen_[half].begin - block.column, seen_[half].end - block.column});
-        if constexpr (kVariant.mask == Access::kStaged) {
-          if (block.masked) visible.keep(half, block.mask_words(half));
-        }
-      }
-      if constexpr (kVariant.mask == Access::kListed) {
-        const Both<u32> cells = shown<kColumns>(block);
-        visible.keep_cells(0, cells[0]);
-        visible.keep_cells(1, cells[1]);
-      }
+      const CellSet<kColumns> cells = visible<kColumns>(block);
       dots.each([&](float& x, Cell cell) {
         const auto after = [&](const auto& chain, const rules::Capture& capture, float score) {
           return chain.value(&capture, row(cell.half()), block.column, cell, score);
         };
-        x = visible.has(cell) ? after(mask_, params_.mask, after(bias_, params_.bias, x))
-                              : -ptx::infinity();
+        x = cells.has(cell) ? after(mask_, params_.mask, after(bias_, params_.bias, x))
+                            : -ptx::infinity();
       });
     }
   }

@@ -63,11 +63,12 @@ class Blocks {
   }
 
   // How many blocks ahead the loader must ask for the next item. A round of count() takes about as
-  // long as a block's products.
+  // long as a block's products, or half as long as a key tile's where it reads a graph's map.
   FOVEATE_DEVICE static int notice(const schedule::WorkItem& item) {
     if constexpr (!kSkips || kPackedKeys) return WorkQueue::kNotice;
     const int columns = item.sequence.extent(opposite(kSide)).length;
-    return WorkQueue::kNotice + greater(Iterator::rounds(columns) - 1, 0);
+    constexpr int kRoundsABlock = kVariant.mask == Access::kListed && !kQueryRows ? 2 : 1;
+    return WorkQueue::kNotice + greater(Iterator::rounds(columns) - 1, 0) / kRoundsABlock;
   }
 
   // `admit(item)` comes last before an item is posted.

@@ -27,10 +27,10 @@ FOVEATE_DEVICE void pin(Fragment<kWidth>& sums) {
   sums.each([](float& x, Cell) { ptx::pin(x); });
 }
 
-template <int kStillRunning, int kWidth>
+template <int kWidth>
 FOVEATE_DEVICE void wait_for(Fragment<kWidth>& sums) {
   __syncwarp();
-  ptx::wgmma_wait<kStillRunning>();
+  ptx::wgmma_wait<0>();
   pin(sums);
 }
 
@@ -55,7 +55,7 @@ FOVEATE_DEVICE Striped<Fragment<kWidth>> dots_of(Tile<kLeftRows, kDim> left, int
                                                  Tile<kRightRows, kDim> right, int right_row) {
   Striped<Fragment<kWidth>> dots{};
   start_dots(dots[0], left, left_row, right, right_row);
-  wait_for<0>(dots[0]);
+  wait_for(dots[0]);
   return dots;
 }
 
@@ -97,7 +97,7 @@ class LeftRows {
     } else {
       start_dots(found[0], tile_, first_row_, right, right_row);
     }
-    wait_for<0>(found[0]);
+    wait_for(found[0]);
     return found;
   }
 
@@ -134,7 +134,7 @@ FOVEATE_DEVICE void add_weighted(Fragment<kWidth>& sums, const Fragment<kColumns
   }
   ptx::wgmma_commit();
   meanwhile();
-  wait_for<0>(sums);
+  wait_for(sums);
   for (u32& word : packed.value) ptx::pin(word);
 }
 

@@ -39,7 +39,7 @@ class HandedFactors {
           sums.value, words_[step].word, b.at(16 * step * kPanelBytes), add || step > 0);
     }
     ptx::wgmma_commit();
-    wait_for<0>(sums);
+    wait_for(sums);
   }
 
  private:

@@ -52,6 +52,21 @@ class EarlyLseDelta {
   float deltas_[kColumns / 4];
 };
 
+// With what a graph says of it, unless it has that already.
+template <int kColumns, class Logits, class Block>
+FOVEATE_DEVICE auto known_block(const Logits& logits, const Block& block) {
+  if constexpr (requires { block.visible; }) {
+    return block;
+  } else {
+    struct KnownBlock : Block {
+      Both<u32> shown;
+      typename Logits::template Terms<kColumns> terms;
+    };
+    return KnownBlock{block, logits.template shown<kColumns>(block),
+                      logits.template terms<kColumns>(block.column)};
+  }
+}
+
 // Takes two running products: `weights` holds the dot products, and `ds`, started second, dP.
 // Leaves the weights before dropout, and the gradient of the scaled dot products. `midway()` comes
 // after the exponentials. `complete(product)` gets each as it ends, before anything reads it.
@@ -70,12 +85,7 @@ FOVEATE_DEVICE void finish_weights_and_ds(Fragment<kColumns>& weights, Fragment<
   // Unless the rules have a derivative to go into it, dP has until the exponentials are done.
   constexpr bool kLearns = kernels::Logits<kVariant, kSide>::kLearns;
   constexpr bool kDerivative = kVariant.rules.derivative && !kLearns;
-  struct KnownBlock : Block {
-    Both<u32> shown;
-    typename kernels::Logits<kVariant, kSide>::template Terms<kColumns> terms;
-  };
-  const KnownBlock known{block, logits.template shown<kColumns>(block),
-                         logits.template terms<kColumns>(block.column)};
+  const auto known = known_block<kColumns>(logits, block);
   wait_for_products<kDerivative ? 0 : 1>(weights);
   complete(weights);
   if constexpr (kDerivative) {

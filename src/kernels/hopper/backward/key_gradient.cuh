@@ -3,7 +3,7 @@
 // Expects `constexpr KeyGradientConfig kConfig`.
 #pragma once
 
-#include "kernels/hopper/backward/key_loader.cuh"
+#include "kernels/hopper/backward/graph_blocks.cuh"
 #include "kernels/hopper/backward/key_sums.cuh"
 
 namespace foveate::hopper {
@@ -42,10 +42,20 @@ class Consumer {
       FOVEATE_NO_UNROLL
       for (int head = heads.begin; head < heads.end; ++head) {
         logits_.enter(item.sequence, {{head, head}});
-        blocks.each_of_some([&](int query) {
-          add_block(query, seen);
-          ++step_;
-        });
+        if constexpr (kGraphBlocks) {
+          GraphBlocks<Logits> of_graph(params_.common, item, head, warp_, logits_);
+          blocks.each_of_some([&](int) {
+            shared_.q_pipe.await(step_);
+            of_graph.begin(shared_.headers[Shared::q_buffer(step_)]);
+            add_to_both([&] { return of_graph.finish(); });
+            ++step_;
+          });
+        } else {
+          blocks.each_of_some([&](int query) {
+            add_block(query, seen);
+            ++step_;
+          });
+        }
       }
       if constexpr (!kConfig.fused) shared_.k_pipe.release(held_);
       shared_.v_pipe.release(held_);
@@ -67,6 +77,8 @@ class Consumer {
   }
 
  private:
+  using Logits = kernels::Logits<kVariant, Side::kKey>;
+
   FOVEATE_DEVICE static Range heads_of(const schedule::WorkItem& item, int members) {
     if constexpr (!kConfig.split) return {item.head * members, (item.head + 1) * members};
     const Range taken = members_taken(item, members);
@@ -86,28 +98,31 @@ class Consumer {
         shared_.dout_pipe.skip(step_);
         if constexpr (kConfig.fused) add_only_to_queries(false);
       } else {
-        add_to_both(block);
+        shared_.q_pipe.await(step_);
+        add_to_both([&] { return block; });
       }
     }
   }
 
-  FOVEATE_DEVICE void add_to_both(const QueryBlocks::Block& block) {
+  // Q has arrived. `find_block()` comes once the first two products have started.
+  template <class FindBlock>
+  FOVEATE_DEVICE void add_to_both(FindBlock find_block) {
     // Waiting for the pool under dV's product is quicker, but a wide block would then spill.
     constexpr bool kWide = kQueries > 64;
     Scores weights;
     Scores ds;
     PackedScores packed_weights;
     PackedScores packed_ds;
-    shared_.q_pipe.await(step_);
     LseDelta early(lse_delta());
     early.read_shifts();
     start_scores(weights);
     start_dp(ds);
+    const auto block = find_block();
     const auto survivors = logits_.template survivors<kQueries>(block.column);
     finish_weights_and_ds(weights, ds, logits_, block, early, survivors, [&] {
       if constexpr (kConfig.fused && kWide) shared_.pool.await(step_);
     });
-    shared_.blocks.release(step_);
+    if constexpr (!kGraphBlocks) shared_.blocks.release(step_);
 
     logits_.add_to_scores(ds);
     weights.each([&](float& x, Cell cell) { x = survivors.keep(cell, x); });
@@ -308,7 +323,7 @@ class Consumer {
   u32 pooled_ = 0;        // the tile whose block was pooled last
   bool summing_ = false;  // in a pair: the last block's sum, of summed_, may be running
   PackedScores summed_;
-  kernels::Logits<kVariant, Side::kKey> logits_;
+  Logits logits_;
   Fragment<padded(HeadColumns::kWidth)> dk_;
   Fragment<padded(ValueColumns::kWidth)> dv_;
 };

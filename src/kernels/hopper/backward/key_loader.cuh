@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/hopper/backward/ds.cuh"
+#include "kernels/hopper/backward/folded_shifts.cuh"
 #include "kernels/hopper/backward/halves.cuh"
 #include "kernels/hopper/backward/overlap.cuh"
 #include "kernels/hopper/backward/query_sums.cuh"
@@ -21,12 +22,30 @@ static_assert(!kConfig.halved || kConfig.paired);
 
 using Scores = Fragment<kQueries>;
 using PackedScores = Packed<kElement, kQueries>;
-// Rules, a third warpgroup and a wide block each leave fewer registers for `lse` and `delta`.
-// The count for a wide block is one at which CUDA 13's ptxas doesn't spill.
-constexpr int kWideEarly = kConfig.split ? 12 : 8;
-using LseDelta = EarlyLseDelta<kQueries, !kVariant.plain() || kShape.warpgroups == 3 ? 0
-                                         : kQueries == 128                           ? kWideEarly
-                                                                                     : 16>;
+
+// A graph's blocks have a GraphBlockHeader that travels with Q, in place of `Shared::blocks`.
+constexpr bool kGraphBlocks = kernels::kHasGraph && !kConfig.paired;
+constexpr bool kFolds = kGraphBlocks && kernels::kHasAddends<kernels::Generated>;
+
+struct alignas(8) GraphBlockHeader {
+  static constexpr int kMasked = 1;
+  static constexpr int kFolded = 2;
+
+  int column;
+  int flags;
+};
+
+// Rules, a third warpgroup and a wide block each leave fewer registers for `lse` and `delta`. These
+// are counts at which CUDA 13's ptxas doesn't spill. A rule's derivative meets `delta` sooner than
+// EarlyLseDelta reads it.
+FOVEATE_SHARED constexpr int early_count() {
+  const kernels::RuleList& rules = kVariant.rules;
+  if (kShape.warpgroups == 3) return 0;
+  if (kGraphBlocks) return rules.derivative || rules.guarded || kVariant.dropout ? 0 : 4;
+  if (!kVariant.plain()) return 0;
+  return kQueries != 128 ? 16 : kConfig.split ? 12 : 8;
+}
+using LseDelta = EarlyLseDelta<kQueries, early_count()>;
 
 using Survivors = kernels::Logits<kVariant, Side::kKey>::Survivors<kQueries>;
 
@@ -62,6 +81,7 @@ struct Shared {
   Pipeline<KeyGradientConfig::kHandoverStages> handover_pipe;
 
   WorkQueue work;
+  GraphBlockHeader headers[kGraphBlocks ? kShape.head_stages : 1];
   PartialSums<decltype(lse_delta), kConfig.halved ? kShape.consumer_warps() : 0, kQueries>
       partial_sums;
 
@@ -104,18 +124,21 @@ FOVEATE_DEVICE void load_lse_delta(LseDelta::Stored& to, const RowStatistics& fr
                          from.delta.at(queries.first) + i + which * from.apart, read);
     };
     copy(to.deltas, 0);
-    copy(to.shifts, 1);
+    if (!kFolds) copy(to.shifts, 1);
     copy(to.pivots, 2);
   }
 }
 
+// `post()` writes whatever else travels with Q.
+template <class Post>
 FOVEATE_DEVICE void load_block(Shared& shared, const KeyGradientParams& params, u32 step,
-                               const Window& queries) {
+                               const Window& queries, Post post) {
   ptx::Barrier& dout_full = shared.dout_pipe.claim(step);
   if constexpr (!kTrades) {
     load_tile(shared.dout_of(step), params.dout, queries, dout_full, ValueColumns::first());
     shared.q_pipe.claim(step);
   }
+  post();
   ptx::Barrier& q_full = shared.q_pipe.full(step);
   load_tile(shared.q_of(step), params.inputs.q, queries, q_full, HeadColumns::first());
   load_lse_delta(shared.lse_delta_of(step), params.pre_post.rows.statistics, queries);
@@ -124,6 +147,19 @@ FOVEATE_DEVICE void load_block(Shared& shared, const KeyGradientParams& params, 
     shared.q_pipe.claim(step);
     load_tile(shared.dout_of(step), params.dout, queries, dout_full, ValueColumns::first());
   }
+}
+
+template <class Rule>
+FOVEATE_DEVICE void load_graph_block(Shared& shared, const KeyGradientParams& params, u32 step,
+                                     const Window& queries, int sequence, schedule::Block block) {
+  FoldedShifts<Rule, kQueries> shifts;
+  if constexpr (kFolds) shifts.load(params, queries, sequence, block.column);
+  load_block(shared, params, step, queries, [&] {
+    GraphBlockHeader header{block.column, block.masked != 0 ? header.kMasked : 0};
+    if (kFolds && shifts.store(shared.lse_delta_of(step))) header.flags |= header.kFolded;
+    if (ptx::lane() == 0) shared.headers[Shared::q_buffer(step)] = header;
+    __syncwarp();
+  });
 }
 
 // Those of its query group that an item takes.
@@ -151,8 +187,13 @@ FOVEATE_DEVICE void load(Shared& shared, const KeyGradientParams& params) {
         const bool first = member == taken.begin && left == work.blocks();
         if constexpr (kConfig.fused)
           shared.pool.aim(step, params.pre_post, item, head, block.column, first);
-        shared.blocks.load(step, params.common, item, head, block);
-        load_block(shared, params, step, queries);
+        if constexpr (kGraphBlocks) {
+          load_graph_block<kernels::Generated>(shared, params, step, queries, item.sequence.index,
+                                               block);
+        } else {
+          shared.blocks.load(step, params.common, item, head, block);
+          load_block(shared, params, step, queries, Ignore{});
+        }
         if (first) {
           const Window keys = held_window(item, Side::kKey);
           load_next(shared.k_pipe, shared.k, work.count(), inputs.k, keys, HeadColumns::first());

@@ -57,12 +57,23 @@ class Consumer : Steps<kernels::LazySoftmax<!kVariant.fp8, kVariant.max_scores>>
   };
 
   // Comes while the block's product runs. A listed block has nothing staged but its place.
+  template <bool kFirst>
   FOVEATE_DEVICE KeyBlocks::Block take_block(u32 step) {
     const KeyBlocks::Block block = shared_.blocks.await(step, blocks_.upcoming(), 0);
     shared_.blocks.release(step);
-    terms_ = terms(block.column);
-    if constexpr (kVariant.skips()) listed_ = {block, logits_.shown<kKeys>(block), {}};
+    if constexpr (kFirst) next_terms_ = terms(block.column);
+    terms_ = next_terms_;
+    if constexpr (kVariant.skips()) {
+      if (!kFirst && block.column != listed_.column - kKeys)
+        logits_.move_terms(terms_, block.column);
+      listed_ = {block, logits_.shown<kKeys>(block), {}};
+    }
     return block;
+  }
+
+  // A graph's loads outlast a product. So they start a block early, for the keys just before.
+  FOVEATE_DEVICE void look_past(const KeyBlocks::Block& block) {
+    logits_.move_terms(next_terms_, block.column - kKeys);
   }
 
   FOVEATE_DEVICE KnownBlock last_block() const {
@@ -105,7 +116,7 @@ class Consumer : Steps<kernels::LazySoftmax<!kVariant.fp8, kVariant.max_scores>>
 
   // From the running product of a run's first block to the weights of its last.
   FOVEATE_DEVICE void add_blocks(Scores& scores, const Work& work) {
-    take_block(step_);
+    look_past(take_block<true>(step_));
     blocks_.next();
     wait_for_products<0>(scores);
     release_keys(work, step_);
@@ -138,7 +149,7 @@ class Consumer : Steps<kernels::LazySoftmax<!kVariant.fp8, kVariant.max_scores>>
       start_scores(scores, work, step_ + 1);
       ping_pong_.pass();
       started_ = true;
-      const KeyBlocks::Block block = take_block(step_ + 1);
+      const KeyBlocks::Block block = take_block<false>(step_ + 1);
       const int key = block.column;
       usual &= !block.masked && whole_.covers({key, key + kKeys});
       blocks_.next();
@@ -148,6 +159,7 @@ class Consumer : Steps<kernels::LazySoftmax<!kVariant.fp8, kVariant.max_scores>>
         shared_.values.pipe.await(step_);
         await_keys(step_ + (blocks_.left == after_run_ ? 0 : 1));
       }
+      look_past(block);
       wait_for_products<0>(scores);
       release_keys(work, step_);
       if (!usual) break;
@@ -162,6 +174,7 @@ class Consumer : Steps<kernels::LazySoftmax<!kVariant.fp8, kVariant.max_scores>>
   int after_run_;      // the blocks that follow this run
   KnownBlock listed_;  // the last one taken
   Terms terms_;
+  Terms next_terms_;
 };
 
 }  // namespace foveate::hopper
