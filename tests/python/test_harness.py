@@ -75,7 +75,7 @@ def test_a_unit_of_rounding_is_the_gap_to_the_next_value():
 def test_a_back_end_that_writes_nothing_leaves_poison(monkeypatch):
     workspaces = []
 
-    def idle(tensors, options, gpu, stream, threads, backend, schedule, warms_up, allocate):
+    def idle(tensors, options, gpu, stream, threads, backend, schedule, warms_up, allocate, *_):
         workspaces.append(allocate(tensors["q"], 8))
         return f"{backend} {schedule}"
 

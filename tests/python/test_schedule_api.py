@@ -397,7 +397,7 @@ def test_warm_up_reaches_a_schedule_and_its_calls(monkeypatch):
     warms_up = []
     for name in ("fill_schedule", "run"):
         real = getattr(_native, name)
-        monkeypatch.setattr(_native, name, lambda *x, f=real: warms_up.append(x[-2]) or f(*x))
+        monkeypatch.setattr(_native, name, lambda *x, f=real: warms_up.append(x[7]) or f(*x))
     call = PAGED.call()
     foveate.warm_up(lambda: call.run(schedule=foveate.schedule(**call.arguments())))
     assert warms_up == [True, True]
