@@ -72,7 +72,7 @@ def is_first_columns(part: Tensor, whole: Tensor) -> bool:
 
 def empty_in_layout_of(query: Tensor, dim_v: int, dtype: torch.dtype) -> Tensor:
     """Room for the output, with its axes in the same order in memory as the query's."""
-    if dim_v != query.size(-1):
+    if dim_v != query.shape[-1]:
         query = query[..., :1].expand(*query.shape[:-1], dim_v)
     return torch.empty_like(query, dtype=dtype)
 

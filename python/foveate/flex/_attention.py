@@ -85,7 +85,7 @@ def graph_of(
         _recording.record_score(record, score_mod, query if query.requires_grad else key)
     lists, block_size = _NO_GRAPH.lists, _NO_GRAPH.block_size
     if block_mask is not None:
-        lists = _block_masks.lists_of(block_mask, query.size(2), key.size(2))
+        lists = _block_masks.lists_of(block_mask, query.shape[2], key.shape[2])
         block_size = _block_masks.block_size_of(block_mask.BLOCK_SIZE)
         _recording.record_mask(record, block_mask.mask_mod)
     without_scores = query.numel() == 0 or key.numel() == 0
@@ -93,16 +93,17 @@ def graph_of(
 
 
 def _checked(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[Tensor, ...]:
-    named = {"query": query, "key": key, "value": value}
-    for name, tensor in named.items():
-        if isinstance(tensor, Tensor) and (tensor.is_nested or tensor.ndim != 4):
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        is_tensor = isinstance(tensor, Tensor)
+        if is_tensor and (tensor.is_nested or tensor.ndim != 4):
             shape = "is nested" if tensor.is_nested else f"has shape {tuple(tensor.shape)}"
             raise ValueError(f"{name} {shape}; expected (batch, heads, length, dim)")
-    _operands.require_tensors(named)
+        if not is_tensor or tensor.layout != torch.strided:
+            _operands.require_tensors({name: tensor})
     batch, heads, _, dim = query.shape
     if dim == 0:
         raise ValueError(f"query has shape {tuple(query.shape)}; expected a dim of at least 1")
-    if not enable_gqa and heads != key.size(1):
+    if not enable_gqa and heads != key.shape[1]:
         raise ValueError(
             f"query has {heads} heads and key has {key.size(1)}; expected as many, or "
             "enable_gqa=True"

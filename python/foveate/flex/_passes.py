@@ -29,12 +29,11 @@ class Graph(NamedTuple):
         return Graph(self.text, tensors, self.integers, self.reals, lists, self.block_size)
 
     def native(self, like: Tensor, gradients: Sequence[Tensor | None] = ()) -> _native.Flex:
-        text = self.text
+        text, tensors, integers, reals, lists, sizes = self
         for slot, gradient in enumerate(gradients):
             if gradient is not None:
                 text += f";learn.{slot}"
-        arguments = ([*self.tensors], [*gradients], self.integers, self.reals, [*self.lists])
-        return _native.Flex(like, text, *arguments, *self.block_size)
+        return _native.Flex(like, text, [*tensors], [*gradients], integers, reals, [*lists], *sizes)
 
 
 def allocate_like(tensor: Tensor, dim: int) -> Tensor:
@@ -53,7 +52,7 @@ def forward(
     inputs: Sequence[Tensor], graph: Graph, operands: Operands, options: Options, want_lse: bool
 ) -> Results:
     query, key, value = inputs
-    out = allocate_like(query, value.size(3))
+    out = allocate_like(query, value.shape[3])
     tensors = {"q": query, "k": key, "v": value, "out": out, **_with_graph(operands, graph, query)}
     lse = max_scores = None
     if want_lse:

@@ -67,8 +67,10 @@ class Narrow(Node):
 Number = bool | int | float
 Operand = Node | Number
 
-SCORE = Node(0, FLOAT)
-INDICES = (Node(1, INT), Node(2, INT), Node(3, INT), Node(4, INT))
+# By kind and number. A node never changes, and finding one is quicker than making it.
+_NODES = [[Node(number, kind) for number in range(MOST_NODES)] for kind in range(len(DTYPES))]
+SCORE = _NODES[FLOAT][0]
+INDICES = tuple(_NODES[INT][1:5])
 
 
 def kind_of(operand: Operand) -> int:
@@ -114,7 +116,7 @@ class Record:
         if kind == FLOAT and self.differentiable and not torch.is_grad_enabled():
             refuse_own_derivative()
         self.statements.append(statement)
-        return Node(number, kind)
+        return _NODES[kind][number]
 
     def unary(self, name: str, a: Operand, kind: int) -> Node:
         return self.add(f"{name}({self.cast(a, kind).number})", kind)
@@ -137,7 +139,7 @@ class Record:
         if number >= MOST_NODES:
             _refuse_size(MOST_NODES, "operations")
         statements.append(f"{name}({a.number},{second})")
-        return Node(number, result)
+        return _NODES[result][number]
 
     def cast(self, operand: Operand, kind: int) -> Node:
         if isinstance(operand, Node):
@@ -176,8 +178,10 @@ class Record:
     def load(self, tensor: Tensor, indices: list[Node]) -> Node:
         slot = self._slot_of(tensor)
         name, kind = _LOADS[self.tensors[slot].dtype]
-        inputs = ",".join([str(index.number) for index in indices])
-        node = self.add(f"{name}.{slot}({inputs})" if indices else f"{name}.{slot}", kind)
+        inputs = ""
+        for index in indices:
+            inputs += f",{index.number}"
+        node = self.add(f"{name}.{slot}({inputs[1:]})" if indices else f"{name}.{slot}", kind)
         if kind != INT or tensor.dtype not in NARROW:
             return node
         signed = tensor.dtype != torch.uint8

@@ -18,6 +18,7 @@ from foveate.flex._symbols import Symbol
 
 Function = Callable[..., Any]
 
+_OF_SCORE = (SCORE, *INDICES)
 # Asked of a stand-in, these say the same as they would of its symbol.
 _QUESTIONS = ("__get__", "size", "dim", "numel", "is_floating_point")
 # Beside a number that may change, Dynamo may call these in place of a tensor's methods.
@@ -27,15 +28,15 @@ _OPERATORS = {getattr(operator, x): x for x in _symbols.OPERATORS if hasattr(ope
 def record_score(record: Record, score_mod: Function, anchor: Tensor | None) -> None:
     """`anchor` is for the compiler: any tensor that requires a gradient if the scores do."""
     record.differentiable = torch.is_grad_enabled()
-    result = _result_of(record, "score_mod", score_mod, (SCORE, *INDICES), anchor)
-    record.results.append(f"logit({record.cast(result, FLOAT).number})")
+    result = _result_of(record, "score_mod", score_mod, _OF_SCORE, FLOAT, anchor)
+    record.results.append(f"logit({result.number})")
     record.differentiable = False
 
 
 def record_mask(record: Record, mask_mod: Function) -> None:
     first = len(record.tensors)
-    result = _result_of(record, "mask_mod", mask_mod, INDICES, None)
-    record.results.append(f"keep({record.cast(result, BOOL).number})")
+    result = _result_of(record, "mask_mod", mask_mod, INDICES, BOOL, None)
+    record.results.append(f"keep({result.number})")
     for slot in range(first, len(record.tensors)):
         if record.tensors[slot].requires_grad:
             record.tensors[slot] = record.tensors[slot].detach()
@@ -75,7 +76,12 @@ def _free_reals(record: Record) -> None:
 
 
 def _result_of(
-    record: Record, name: str, function: Function, inputs: Sequence[Node], anchor: Tensor | None
+    record: Record,
+    name: str,
+    function: Function,
+    inputs: Sequence[Node],
+    kind: int,
+    anchor: Tensor | None,
 ) -> Node:
     if not callable(function):
         raise TypeError(f"{name} is {function!r}; expected a function")
@@ -84,7 +90,11 @@ def _result_of(
         result = _StandIns(record, anchor).call(function, symbols)
     else:
         result = function(*symbols)
-    return _symbols.single(record, result, f"the result of {name}")
+    if type(result) is Symbol and result.record is record:
+        node = result.value
+        if type(node) is Node and node.kind == kind:
+            return node  # the usual case, by a short cut
+    return record.cast(_symbols.single(record, result, f"the result of {name}"), kind)
 
 
 class _StandIns(TorchFunctionMode):
