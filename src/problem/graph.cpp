@@ -50,7 +50,10 @@ std::unique_ptr<Graph> made_from(std::string_view text) {
   differentiate(*graph);
   graph->for_logit = program_for(*graph, std::array{graph->logit, graph->derivative});
   graph->for_keep = program_for(*graph, std::array{graph->keep});
-  if (graph->has_mask()) graph->for_bounds = bounds_program_of(*graph);
+  if (graph->has_mask()) {
+    graph->for_bounds = bounds_program_of(*graph);
+    graph->bounds_source = bounds_source_of(*graph);
+  }
   graph->rule = {"Generated", "", traits_of(*graph), -1, rules::ScoreRule::enter, nullptr};
   graph->source = source_of(*graph);
   return graph;

@@ -172,7 +172,8 @@ struct Graph {
   std::vector<NumberUse> integers;
   std::vector<NumberUse> reals;
 
-  std::string source;  // defines kernels::Generated
+  std::string source;         // defines kernels::Generated
+  std::string bounds_source;  // with a mask; follows that, and defines kernels::GeneratedBounds
   rules::RuleSpec rule{};
 
   bool has_mask() const { return keep != kNoNode; }
@@ -196,7 +197,6 @@ std::optional<Addends> addends_of(const Graph& graph);
 bool follows_distance(const Graph& graph, int node);
 BoundsProgram bounds_program_of(const Graph& graph);
 std::string source_of(const Graph& graph);
-// Defines kernels::GeneratedBounds, and follows the graph's source.
 std::string bounds_source_of(const Graph& graph);
 // It leaves out what only `terms` need.
 Program program_for(const Graph& graph, std::span<const int> results,

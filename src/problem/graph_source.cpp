@@ -11,6 +11,7 @@ namespace foveate::graph {
 namespace {
 
 std::string variable(int node) { return concat("v", node); }
+std::string term_name(const Term& term) { return concat("Term", term.node); }
 
 std::string load_of(const Graph& graph, const Node& node) {
   const auto read = [&](const char* stored) {
@@ -93,8 +94,8 @@ std::string statements_of(const Graph& graph, const Program& program,
       const std::string value =
           term == terms.end()
               ? fused_sum_of(graph, node, fuses).value_or(expression_of(graph, node))
-              : concat("term_at<Term", index, ">(given, at, inputs.terms, ", term - terms.begin(),
-                       ")");
+              : concat("term_at<", term_name(*term), ">(given, at, inputs.terms, ",
+                       term - terms.begin(), ")");
       text += concat("    [[maybe_unused]] const ", type_of(node), " ", variable(index), " = ",
                      value, ";\n");
     }
@@ -111,8 +112,6 @@ std::string function_of(const Graph& graph, const std::string& head, const Progr
                 "const rules::GraphInputs& inputs = {}) {\n",
                 statements_of(graph, program, terms, fuses), "    return ", result, ";\n  }\n");
 }
-
-std::string term_name(const Term& term) { return concat("Term", term.node); }
 
 std::string term_of(const Graph& graph, const Term& term) {
   return concat("struct ", term_name(term), " {\n  static constexpr rules::Along kAlong{",

@@ -192,6 +192,17 @@ def test_the_largest_scores_come_after_both_functions(device, len_q, splits):
     torch.testing.assert_close(largest[0].cpu(), expected)
 
 
+@pytest.mark.parametrize("dim", [59, 64])
+def test_rows_that_a_gpu_cannot_reach_in_place(device, dim):
+    """The inputs start one element into wider rows. At an odd dim, the output needs a copy too."""
+
+    def attend(*arguments, **options):
+        moved = [torch.nn.functional.pad(x, (1, 0))[..., 1:] for x in arguments[:3]]
+        return flex.flex_attention(*moved, *arguments[3:], **options)
+
+    check(Case(variants.decay, dim=dim), device, attend=attend)
+
+
 def test_dropout(device):
     check(Case(variants.relative_table, dropout=0.25), device)
 

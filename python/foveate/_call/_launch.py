@@ -158,7 +158,7 @@ def forward_heads_first(tensors: Operands, options: Options) -> None:
         _run_in_place(tensors, options, True)
     except _native.LayoutError:
         views = {name: tensors[name].transpose(1, 2) for name in ("q", "k", "v", "out")}
-        _run(tensors | views, options, ("q", "k", "v"), ("out", "out_residual"))
+        _run_on_copies(tensors | views, options, ("q", "k", "v"), ("out", "out_residual"))
 
 
 def backward(
@@ -270,10 +270,14 @@ def _run(tensors: Operands, options: Options, read: Sequence[str], written: Sequ
     try:
         _run_in_place(tensors, options)
     except _native.LayoutError:
-        tensors = _layout.with_whole_queries(tensors)
-        _layout.run_aligned(
-            lambda new: _run_in_place(new, options), tensors, read, written, allocate
-        )
+        _run_on_copies(tensors, options, read, written)
+
+
+def _run_on_copies(
+    tensors: Operands, options: Options, read: Sequence[str], written: Sequence[str]
+) -> None:
+    tensors = _layout.with_whole_queries(tensors)
+    _layout.run_aligned(lambda new: _run_in_place(new, options), tensors, read, written, allocate)
 
 
 def _run_in_place(tensors: Operands, options: Options, heads_first: bool = False) -> None:

@@ -85,8 +85,7 @@ void GraphSteps::launch_for_gradients(const BoundFlex& bound, bool finishes,
 
 KernelSpec classification_kernel(const graph::Graph& graph, const DeviceInfo& device) {
   return {"foveate_classify_blocks",
-          graph.source + graph::bounds_source_of(graph) +
-              "#include \"kernels/small/classify_blocks.cuh\"\n",
+          graph.source + graph.bounds_source + "#include \"kernels/small/classify_blocks.cuh\"\n",
           plain_target(device)};
 }
 
